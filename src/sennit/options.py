@@ -1,0 +1,82 @@
+"""The engine's options: the one definition behind keywords, flags and config keys."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args, get_origin
+
+from sennit.errors import OptionError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to lay out and run a training step."""
+
+    ep: int = 1
+    """Ranks that share out each layer's experts."""
+    zero: Literal[0, 1, 2, 3] = 1
+    """0 replicates; 1 shards optimizer state; 2 also gradients; 3 also parameters."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The type of weights and activations in a pass. Master weights and gradient sums stay fp32."""
+    micro_batch: int | None = None
+    """Rows in one forward pass. By default a rank's share, or 1 where it is part of the objective."""
+    clip: float | None = None
+    """Limit on the global gradient norm."""
+    recompute: bool = False
+    """Keep only each block's input, and run the block again in backward."""
+    balance: Literal["model", "none"] = "model"
+    """How to keep the experts' load even."""
+    balance_weight: float | None = None
+    """Weight of the balance term. By default the model config's."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if get_origin(field.type) is Literal:
+                require_choice(field.name, value, get_args(field.type))
+            elif field.type is bool:
+                require_choice(field.name, value, (True, False))
+        require_count("ep", self.ep)
+        if self.micro_batch is not None:
+            require_count("micro_batch", self.micro_batch)
+        if self.clip is not None:
+            require_number("clip", self.clip)
+        if self.balance_weight is not None:
+            require_number("balance_weight", self.balance_weight, allow_zero=True)
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
+        refuse_unknown(keywords, [field.name for field in fields(cls)], "option")
+        return cls(**keywords)
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str], kind: str) -> None:
+    names = sorted(known)
+    for name in given:
+        if name not in names:
+            nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)
+            raise OptionError(f"There is no {kind} {name!r}. The nearest is {nearest[0]!r}.")
+
+
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    # True == 1 in Python, and zero=True is a mistake.
+    if not any(value == choice and type(value) is type(choice) for choice in choices):
+        raise OptionError(f"{name}={value!r} is not a choice. Use {one_of(map(repr, choices))}.")
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise OptionError(f"{name}={value!r} must be a whole number, {least} or more.")
+
+
+def require_number(name: str, value: object, allow_zero: bool = False) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or value < 0 or (value == 0 and not allow_zero):  # type: ignore[operator]
+        raise OptionError(f"{name}={value!r} must be a number {'of 0 or more' if allow_zero else 'above 0'}.")
+
+
+def one_of(values: Iterable[object]) -> str:
+    """Values as a phrase: "1, 2 or 4"."""
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last
