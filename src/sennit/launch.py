@@ -1,0 +1,174 @@
+"""Runs a function on several ranks of one machine, and brings back its results or its first error."""
+
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sennit.errors import LayoutError, RankError, SennitError
+from sennit.options import require_count
+
+Result = TypeVar("Result")
+
+PRELOADED = ("torch", "torch.distributed.fsdp", "torch._dynamo", "sennit.engine", __name__)
+# After one rank fails, the others get this long to finish what they are writing.
+GRACE_SECONDS = 1.0
+
+
+def start_server(preload: Iterable[str] = ()) -> None:
+    """Starts, in the background, the process that ranks are forked from. Only the first call has an effect."""
+    multiprocessing.forkserver.set_forkserver_preload([*PRELOADED, *preload])
+    multiprocessing.forkserver.ensure_running()
+
+
+def run_ranks(
+    function: Callable[..., Result],
+    nproc: int,
+    *args: Any,
+    timeout: float | None = None,
+    preload: Iterable[str] = (),
+) -> list[Result]:
+    """Calls `function(*args)` on `nproc` new ranks that share a process group, and returns each rank's result.
+
+    The function, its arguments and its results are pickled. A rank's `SennitError` is raised here as it is. Any
+    other failure, or running `timeout` seconds after the start, is a `RankError`. No rank outlives this call.
+    """
+    require_count("nproc", nproc)
+    start_server(preload)
+    # Imported after the server has started, so that the two processes load torch side by side.
+    import torch
+
+    if torch.cuda.is_available() and nproc > (gpus := torch.cuda.device_count()):
+        raise LayoutError(
+            f"nproc={nproc} needs a GPU for each rank, and this machine has {gpus}. "
+            f"Use nproc={gpus} or fewer, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    with tempfile.TemporaryDirectory(prefix="sennit-") as name:
+        folder = Path(name)
+        # Through a file, because multiprocessing would put tensors in memory that all ranks then share.
+        _write(folder / "call", (function, args))
+        context = torch.multiprocessing.start_processes(
+            _rank_main, (nproc, folder, dict(os.environ)), nprocs=nproc, join=False, start_method="forkserver"
+        )
+        try:
+            _wait(context.processes, timeout)
+            _raise_first_failure(context.processes, folder, timeout)
+        finally:
+            for process in context.processes:
+                process.kill()
+            for process in context.processes:
+                process.join()
+        return [_read(folder / f"result-{rank}") for rank in range(nproc)]
+
+
+def _wait(processes: Sequence[BaseProcess], timeout: float | None) -> None:
+    """Returns when all ranks have ended, shortly after one has failed, or at the time limit."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    while running := [process.sentinel for process in processes if process.is_alive()]:
+        if any(process.exitcode for process in processes):
+            grace = time.monotonic() + GRACE_SECONDS
+            deadline = grace if deadline is None else min(deadline, grace)
+        if not multiprocessing.connection.wait(running, None if deadline is None else deadline - time.monotonic()):
+            return
+
+
+def _raise_first_failure(processes: Sequence[BaseProcess], folder: Path, timeout: float | None) -> None:
+    """Raises the cause, not the connection errors that it gives the other ranks."""
+    codes = [process.exitcode for process in processes]
+    reports = {rank: _read(path) for rank in range(len(codes)) if (path := folder / f"error-{rank}").exists()}
+    errors: list[SennitError] = [error for _, error in sorted(reports.values(), key=lambda report: report[0])]
+    for error in errors:
+        if not isinstance(error, RankError):
+            raise error
+    deaths = [
+        f"Rank {rank} {_describe_exit(code)}"
+        for rank, code in enumerate(codes)
+        if code is not None and rank not in reports and not (folder / f"result-{rank}").exists()
+    ]
+    if deaths:
+        raise RankError(" ".join(deaths))
+    if errors:
+        raise errors[0]
+    if late := [str(rank) for rank, code in enumerate(codes) if code is None]:
+        raise RankError(f"Rank{'s' * (len(late) > 1)} {', '.join(late)} did not finish within {timeout} seconds.")
+
+
+def _describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL, which often means that the machine ran out of memory."
+    if code < 0:
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})."
+    return f"exited with status {code} before it had finished."
+
+
+def _rank_main(rank: int, nproc: int, folder: Path, environment: dict[str, str]) -> None:
+    # Ctrl-C reaches the whole process group. The parent acts on it, for all.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    status = 1
+    try:
+        _join_group(rank, nproc, folder, environment)
+        function, args = _read(folder / "call")
+        _write(folder / f"result-{rank}", function(*args))
+        status = 0
+    except SennitError as error:
+        _write(folder / f"error-{rank}", (time.time(), error))
+    except BaseException:
+        _write(folder / f"error-{rank}", (time.time(), RankError(f"Rank {rank} failed:\n{traceback.format_exc()}")))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # An orderly shutdown of the group can wait for ever on a rank that has failed.
+    os._exit(status)
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _join_group(rank: int, nproc: int, folder: Path, environment: dict[str, str]) -> None:
+    import torch
+    import torch.distributed as dist
+
+    # A fork has the environment from when the server started, which may be long ago.
+    os.environ.clear()
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0")
+    os.environ.update(WORLD_SIZE=str(nproc), LOCAL_WORLD_SIZE=str(nproc))
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, min(cores, torch.get_num_threads()) // nproc))
+    backend = "gloo"
+    if torch.cuda.is_available():
+        backend = "cpu:gloo,cuda:nccl"
+        torch.cuda.set_device(rank)
+    store = dist.FileStore(str(folder / "store"), nproc)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=nproc)
+    # A rank that returned at once would close its sockets while a slower one is still connecting.
+    dist.all_reduce(torch.zeros(1))
+
+
+def _write(path: Path, value: object) -> None:
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        pickle.dump(value, file)
+    partial.rename(path)
+
+
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        return pickle.load(file)
