@@ -1,0 +1,1 @@
+"""Moves weights between the ranks and whole tensors or files."""

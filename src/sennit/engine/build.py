@@ -1,0 +1,138 @@
+"""Lays a model out over the ranks."""
+
+import logging
+import zlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from sennit.engine.engine import Engine
+from sennit.engine.loading import Loader
+from sennit.engine.parts import Parts
+from sennit.engine.passes import Passes, Randomness, Root
+from sennit.engine.structure import check_model, find_block_lists, recompute_in_backward
+from sennit.engine.task import CountFunction, LossFunction, Task
+from sennit.errors import ModelError, OptionError
+from sennit.hf import traits
+from sennit.kernels.parts import GradientSink
+from sennit.layout import Layout
+from sennit.moe.balance import RoutingWatch
+from sennit.moe.sharded import ShardedExperts, find_experts
+from sennit.options import Options
+from sennit.weights import Weight, list_weights, skeleton_of
+from sennit.world import Group, World
+from sennit.zero.optimizer import check_optimizer, rebind
+from sennit.zero.storage import DTYPES, Storage
+from sennit.zero.stores import LocalStore
+from sennit.zero.update import LossScale, Updater
+
+log = logging.getLogger("sennit")
+
+
+def parallelize(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    loss_fn: LossFunction | None = None,
+    count_fn: CountFunction | None = None,
+    **options: Any,
+) -> Engine:
+    """Lays out `model` over all ranks and rebinds `optimizer`, both in place. See `Options` for the options.
+
+    `loss_fn(output, micro_batch)` gives a summed loss, and `count_fn(batch)` what to divide the batch's sum by. The
+    defaults are the model's own loss, and the number of label tokens.
+    """
+    settings = Options.from_keywords(options)
+    layout = Layout.of(World.expected_size(), settings)
+
+    # Everything that can be refused is refused here, before any collective and before the model is touched.
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"The model is a {type(model).__name__}. Pass an nn.Module, such as open_model gives.")
+    if any(vars(module).get("_sennit_laid_out") for module in model.modules()):
+        raise ModelError("This model has been through parallelize already. Pass a fresh one.")
+    weights = list_weights(model)
+    check_model(model, weights, layout)
+    by_tensor = {weight.installed: weight for weight in weights}
+    check_optimizer(optimizer, by_tensor, is_split=layout.ranks > 1 and (settings.zero > 0 or settings.ep > 1))
+    if settings.ep > 1 and not find_experts(model):
+        raise ModelError(f"ep={settings.ep}, but {type(model).__name__} has no stacked experts. Use ep=1.")
+    blocks = [block for block_list in find_block_lists(model) for block in block_list]
+    if settings.recompute and not blocks:
+        raise ModelError("recompute=True, but the model has no blocks. Keep its layers in an nn.ModuleList.")
+    balance = traits.family_balance(model) if settings.balance == "model" else None
+    task, loader, skeleton = Task(model, loss_fn, count_fn), Loader(model, weights), skeleton_of(model)
+
+    world = World.join()
+    seed = _agree(world, settings, weights)
+    if balance is None and settings.balance_weight and world.rank == 0:
+        log.warning("balance_weight has no effect: there is no balance term. Turn on output_router_logits for one.")
+    vars(model)["_sennit_laid_out"] = True
+    data, expert_group, replicas = (world.split(layout.groups(axis)) for axis in ("dp", "ep", "replica"))
+    for weight in weights:
+        weight.replicas = data
+    layers = [ShardedExperts(module, expert_group) for module in find_experts(model).values()]
+    stacks = _place_experts(layers, weights, replicas)
+    if traits.take_over_recomputation(model) or settings.recompute:
+        for block in blocks:
+            recompute_in_backward(block)
+
+    root, dtype = Root(model), DTYPES[settings.precision]
+    # A model of one's own may skip a block on some ranks. As one unit it stays safe, where the stage allows that.
+    dense_units = blocks if settings.zero >= 2 or traits.inner_stock_models(model) else []
+    units = [*((layer.module, replicas) for layer in layers), *((block, data) for block in dense_units), (root, data)]
+    storage = Storage(weights, units, world, settings.zero, dtype)
+    _attach_sinks(stacks, storage)
+    _move_other_buffers(model, world.device)
+    loader.fill(world)
+    storage.refresh()
+    rebind(optimizer, by_tensor)
+
+    balance_weight = settings.balance_weight
+    if balance_weight is None:
+        balance_weight = traits.configured_balance_weight(model) or 0.0
+    watch = RoutingWatch(layers, traits.find_routers(model) if balance else [])
+    passes = Passes(root, task, watch, balance, balance_weight, Randomness(seed, world.device), world.device, dtype)
+    updater = Updater(weights, storage, optimizer, settings.clip, LossScale.for_precision(settings.precision))
+    # A balance term depends on which rows share a micro-batch, so that must not follow the layout.
+    micro_batch = settings.micro_batch or (1 if balance else None)
+    return Engine(Parts(world, data, skeleton, weights, storage, updater, passes, micro_batch))
+
+
+def _agree(world: World, settings: Options, weights: list[Weight]) -> int:
+    """Refuses ranks that were given different jobs. Returns the seed that they will share."""
+    model = zlib.crc32(repr([(w.name, w.shape, w.dtype, w.trainable) for w in weights]).encode())
+    (options, first_model, seed), *others = world.gather_objects((settings, model, torch.initial_seed()))
+    for rank, (other_options, other_model, _) in enumerate(others, start=1):
+        if other_options != options:
+            raise OptionError(
+                f"Rank 0 has {options}, but rank {rank} has {other_options}. Pass the same on every rank."
+            )
+        if other_model != first_model:
+            raise ModelError(f"The models of ranks 0 and {rank} differ in their weights' names, shapes or freezing.")
+    return seed
+
+
+def _place_experts(
+    layers: list[ShardedExperts], weights: list[Weight], replicas: Group
+) -> dict[Weight, tuple[ShardedExperts, str]]:
+    by_slot = {slot: weight for weight in weights for slot in weight.slots}
+    stacks = {by_slot[layer.module, name]: (layer, name) for layer in layers for name in layer.stack_names}
+    for weight, (layer, _) in stacks.items():
+        weight.narrow(0, *layer.placement.runs(layer.group.index))
+        weight.replicas = replicas
+    return stacks
+
+
+def _attach_sinks(stacks: dict[Weight, tuple[ShardedExperts, str]], storage: Storage) -> None:
+    for weight, (layer, name) in stacks.items():
+        store = storage.stores.get(weight)
+        if isinstance(store, LocalStore) and weight.trainable and len(weight.slots) == 1:
+            store.sink = layer.sinks[name] = GradientSink(weight.master)
+
+
+def _move_other_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set:
+            if (buffer := module._buffers.get(name)) is not None:
+                module._buffers[name] = buffer.to(device)

@@ -1,0 +1,197 @@
+"""Runs training steps on a model that `parallelize` has laid out."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sennit.checkpoint.gather import gather_everywhere
+from sennit.engine.batch import Batch, Cutter, Share, count_rows, padding_mask
+from sennit.engine.parts import Parts
+from sennit.engine.passes import Tally
+from sennit.engine.report import Report, merge
+from sennit.errors import DataError
+from sennit.hf.export import export_model
+
+
+class Engine:
+    """Made by `parallelize`. Every rank makes the same calls, in the same order."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._cutter = Cutter(parts.world, parts.data, parts.micro_batch, parts.passes.task.check)
+        self._since_update: Report | None = None
+        self._by_hand: Tally | None = None
+
+    @property
+    def model(self) -> nn.Module:
+        return self._parts.passes.root.model
+
+    @property
+    def device(self) -> torch.device:
+        return self._parts.world.device
+
+    @property
+    def rank(self) -> int:
+        return self._parts.world.rank
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of the rows is this rank's: a distributed sampler's `rank`."""
+        return self._parts.data.index
+
+    @property
+    def data_ranks(self) -> int:
+        """How many shares of the rows there are: a distributed sampler's `num_replicas`."""
+        return self._parts.data.size
+
+    @property
+    def loss_scale(self) -> float:
+        return self._parts.updater.scale.value
+
+    def step(self, batch: Batch, *, local: bool = False) -> Report:
+        """`forward_backward`, then `update`."""
+        return self._update(self._forward_backward(batch, local))
+
+    def forward_backward(self, batch: Batch, *, local: bool = False) -> Report:
+        """Adds the batch's gradients to those since the last update. With `local`, it is this rank's own rows."""
+        tally = self._forward_backward(batch, local)
+        report = self._report(tally, self._sum(tally.losses, tally.counts))
+        self._since_update = merge(self._since_update, report)
+        return report
+
+    def update(self) -> Report:
+        """Clips the gradients, steps the optimizer and clears them. Skips the step if any is not finite."""
+        return self._update(None)
+
+    def evaluate(self, batch: Batch, *, local: bool = False) -> Report:
+        """The losses in evaluation mode. Gradients, counters and random numbers are left as they are."""
+        return self._evaluate(self._share(batch, local))
+
+    def predict(self, batch: Batch) -> torch.Tensor:
+        """The model's first output for the whole batch, in evaluation mode, in host memory on every rank."""
+        row = self._cutter.agree(batch, local=False)
+        if row is None:
+            raise DataError("The batch has no rows, so there is nothing to predict.")
+        tally = self._parts.passes.new_tally(self._cutter.cut(batch, False, row, 0))
+        with self._evaluating():
+            for micro in tally.share.micro_batches:
+                self._parts.passes.predict(micro, tally)
+        outputs = {n: output for part in self._parts.world.gather_objects(tally.outputs) for n, output in part.items()}
+        return torch.cat([outputs[number] for number in sorted(outputs)])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the model on this rank's own data, for a hand-written loop."""
+        passes = self._parts.passes
+        args, kwargs = passes.to_model((args, kwargs))
+        with passes.randomness.of(self.data_rank), passes.watch.watching(padding_mask(kwargs)) as routing:
+            output = passes.root(lambda: self.model(*args, **kwargs))
+        if torch.is_grad_enabled():
+            passes.randomness.rounds += 1
+            passes.watch.add_counts(routing, self._hand_tally().counts)
+        return output
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """`loss` is this rank's mean. Gradients are averaged over the data ranks, and add up until `update`."""
+        share = loss.float() / self.data_ranks
+        self._hand_tally().losses[0] += share.detach().reshape(())
+        self._parts.storage.before_backward(is_last=True)
+        (share * self.loss_scale).backward()
+
+    def full_parameters(self) -> dict[str, torch.Tensor]:
+        """Every parameter whole, in fp32 and host memory, on every rank. For tests and small models."""
+        weights = [weight for weight in self._parts.weights if weight.is_parameter]
+        return gather_everywhere(weights, {w: w.master for w in weights if w.held}, self._parts.world)
+
+    def full_gradients(self) -> dict[str, torch.Tensor]:
+        """Like `full_parameters`, for the trainable ones' gradients: summed over ranks, unscaled and unclipped."""
+        storage = self._parts.storage
+        storage.finish_sums()
+        parts = {store.weight: store.gradient() / self.loss_scale for store in storage.trainable}
+        return gather_everywhere([w for w in self._parts.weights if w.trainable], parts, self._parts.world)
+
+    def export(
+        self, folder: str | os.PathLike[str], dtype: torch.dtype | str | None = None, *, overwrite: bool = False
+    ) -> None:
+        """Writes safetensors files, and the config of a transformers model. The default type is fp32."""
+        parts = self._parts
+        export_model(parts.skeleton, parts.weights, parts.world, Path(folder), dtype, overwrite)
+
+    def _share(self, batch: Batch, local: bool) -> Share:
+        task = self._parts.passes.task
+        row = self._cutter.agree(batch, local)
+        if row is not None:
+            task.require_labels(row)
+            if task.shifts is None and task.could_shift(row):
+                self._learn_shift(row)
+        return self._cutter.cut(batch, local, row, task.count(batch) if count_rows(batch) else 0)
+
+    def _learn_shift(self, row: Batch) -> None:
+        """Finds out whether the loss ignores a row's first label, as next-token prediction does."""
+        task, losses = self._parts.passes.task, []
+        task.shifts = False
+        for first in (0, 1):
+            labels = torch.zeros_like(row["labels"])
+            labels[:, 0] = first
+            probe = {**row, "labels": labels}
+            losses.append(self._evaluate(self._cutter.cut(probe, False, probe, 1)).loss)
+        task.shifts = losses[0] == losses[1]
+
+    def _forward_backward(self, batch: Batch, local: bool) -> Tally:
+        passes, storage = self._parts.passes, self._parts.storage
+        tally = passes.new_tally(self._share(batch, local))
+        with torch.enable_grad():
+            for micro in tally.share.micro_batches:
+                objective = passes.objective(micro, tally)
+                storage.before_backward(is_last=micro is tally.share.micro_batches[-1])
+                (objective * self.loss_scale).backward()
+        passes.randomness.rounds += 1
+        return tally
+
+    def _evaluate(self, share: Share) -> Report:
+        tally = self._parts.passes.new_tally(share)
+        with self._evaluating():
+            for micro in share.micro_batches:
+                self._parts.passes.objective(micro, tally)
+        return self._report(tally, self._sum(tally.losses, tally.counts))
+
+    def _update(self, tally: Tally | None) -> Report:
+        survey = self._parts.updater.survey()
+        tallies = [each for each in (tally, self._by_hand) if each is not None]
+        # All of a step's numbers travel in one collective.
+        survey, *sums = self._sum(survey, *(part for each in tallies for part in (each.losses, each.counts)))
+        report = self._since_update
+        for place, each in enumerate(tallies):
+            report = merge(report, self._report(each, sums[2 * place : 2 * place + 2]))
+        norm, skipped = self._parts.updater.apply(survey)
+        self._since_update = self._by_hand = None
+        return replace(report or Report(), grad_norm=norm, skipped=skipped)
+
+    def _hand_tally(self) -> Tally:
+        self._by_hand = self._by_hand or self._parts.passes.new_tally(Share([], 0, 0))
+        return self._by_hand
+
+    def _sum(self, *vectors: torch.Tensor) -> list[torch.Tensor]:
+        joined = torch.cat([vector.to(self.device, torch.float64) for vector in vectors])
+        return list(self._parts.world.everyone.sum_(joined).cpu().split([len(vector) for vector in vectors]))
+
+    def _report(self, tally: Tally, sums: list[torch.Tensor]) -> Report:
+        (loss, aux_loss), layers = sums[0].tolist(), sums[1].long().split(self._parts.passes.watch.sizes)
+        counts = tuple(tuple(layer.tolist()) for layer in layers)
+        return Report(loss, aux_loss, round(tally.share.count), tokens_per_expert=counts)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training

@@ -1,0 +1,51 @@
+"""Fills each rank's part of the weights, from files, from a seed, or from a model that is in memory."""
+
+import torch
+from torch import nn
+
+from sennit.errors import ModelError
+from sennit.hf.opening import Origin, find_origins
+from sennit.weights import Weight
+from sennit.world import World
+
+
+class Loader:
+    """Made before anything is cut, while the model still shows where each value comes from."""
+
+    def __init__(self, model: nn.Module, weights: list[Weight]) -> None:
+        self._values: dict[Weight, torch.Tensor] = {}
+        self._origins: dict[Weight, tuple[Origin, str]] = {}
+        opened = find_origins(model)
+        for weight in weights:
+            module, attribute = weight.slots[0]
+            origin = opened.get(module)
+            origin = origin and (origin[0], f"{origin[1]}.{attribute}".lstrip("."))
+            is_in_files = origin is not None and origin[0].files is not None and origin[1] in origin[0].files
+            # An opened model's buffers have initial values, which the files replace.
+            if not weight.installed.is_meta and (weight.is_parameter or not is_in_files):
+                self._values[weight] = weight.installed.detach()
+            elif origin is not None and origin[0].shape(origin[1]) == weight.shape:
+                self._origins[weight] = origin
+                if weight.dtype.is_floating_point:
+                    weight.dtype = origin[0].dtype(origin[1])
+            else:
+                raise ModelError(
+                    f"{weight.name} is on the meta device, and no file or seed has values of its shape. "
+                    "Open the model with sennit.open_model and leave its shapes alone, or pass a loaded model."
+                )
+
+    @torch.no_grad()
+    def fill(self, world: World) -> None:
+        """A model in memory may have been initialised differently on each rank. As with DDP, rank 0's counts."""
+        while self._values:
+            weight = next(iter(self._values))
+            whole = self._values.pop(weight)
+            if world.size > 1:
+                whole = whole.to(world.device, copy=world.rank > 0).contiguous()
+                world.everyone.broadcast_(whole.view(-1).view(torch.uint8))
+            if weight.held:
+                weight.region.take(whole, weight.master)
+        with world.together():
+            for weight, (origin, name) in self._origins.items():
+                if weight.held and weight.master.numel():
+                    origin.read(name, weight.region, weight.master)

@@ -1,0 +1,37 @@
+"""What a step tells its caller."""
+
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class Report:
+    """The same Python numbers on every rank."""
+
+    loss: float = 0.0
+    """The task loss alone, for each label token."""
+    aux_loss: float = 0.0
+    """The balance term, before `balance_weight`."""
+    tokens: int = 0
+    """What the loss was divided by: the label tokens, or the result of `count_fn`."""
+    grad_norm: float | None = None
+    """The global norm before clipping. None until `update`."""
+    skipped: bool = False
+    """Whether the update was left out, because a gradient was not finite."""
+    tokens_per_expert: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    """For each MoE layer, how many tokens chose each expert. Padding is not counted."""
+
+
+def merge(earlier: Report | None, later: Report) -> Report:
+    """The report of two batches whose gradients go into one update."""
+    if earlier is None:
+        return later
+    tokens = earlier.tokens + later.tokens
+    share = later.tokens / tokens if tokens else 0.5
+    layers = zip(earlier.tokens_per_expert, later.tokens_per_expert, strict=True)
+    return replace(
+        later,
+        loss=earlier.loss * (1 - share) + later.loss * share,
+        aux_loss=earlier.aux_loss * (1 - share) + later.aux_loss * share,
+        tokens=tokens,
+        tokens_per_expert=tuple(tuple(map(sum, zip(*layer, strict=True))) for layer in layers),
+    )

@@ -1,0 +1,149 @@
+"""Opens a Hugging Face model without reading its weights."""
+
+import contextlib
+import copy
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from sennit.errors import ModelError, OptionError
+from sennit.hf.files import WeightFiles
+from sennit.hf.seeding import SeededWeights, initialise_buffers
+from sennit.options import refuse_unknown, require_count
+from sennit.region import Region
+from sennit.weights import Source, list_weights, skeleton_of
+
+log = logging.getLogger("sennit")
+
+HUB_KEYWORDS = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "force_download")
+IMPLEMENTATION_KEYWORDS = ("attn_implementation", "experts_implementation")
+
+
+class Origin:
+    """Where an opened model's weights will come from. Wrapping or renaming its modules does not confuse it."""
+
+    def __init__(self, model: Any, files: WeightFiles | None, seeded: SeededWeights) -> None:
+        self.paths = {module: path for path, module in model.named_modules()}
+        self.files = files
+        self._seeded = seeded
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def source(self, name: str) -> Source:
+        return self.files if self.files is not None and name in self.files else self._seeded
+
+    def read(self, name: str, region: Region, stored: torch.Tensor) -> None:
+        self.source(name).read(name, region, stored)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.source(name).dtype(name)
+
+    def shape(self, name: str) -> torch.Size | None:
+        return self._shapes.get(name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
+        twin = copy.copy(self)
+        memo[id(self)] = twin
+        twin.paths = copy.deepcopy(self.paths, memo)
+        return twin
+
+
+def find_origins(model: nn.Module) -> dict[nn.Module, tuple[Origin, str]]:
+    """For each module that came from `open_model`, its origin and its path there."""
+    origins = {vars(module).get("_sennit_origin") for module in model.modules()}
+    return {module: (origin, path) for origin in origins if origin for module, path in origin.paths.items()}
+
+
+def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **keywords: Any) -> Any:
+    """The stock transformers model, in training mode, with no weights read. `parallelize` reads each rank's own.
+
+    `model` is a Hub name, a folder or a config. Without weight files, the weights come from `seed`, and are the same
+    in every layout. The other keywords are `from_pretrained`'s: `revision`, `attn_implementation` and the like, and
+    values that override the config's.
+    """
+    require_count("seed", seed, least=0)
+    given = {key: keywords.pop(key) for key in (*HUB_KEYWORDS, *IMPLEMENTATION_KEYWORDS) if key in keywords}
+    hub = {key: value for key, value in given.items() if key in HUB_KEYWORDS and value is not None}
+    implementations = {key: value for key, value in given.items() if key not in HUB_KEYWORDS and value is not None}
+    # Master weights are fp32 whatever the files hold, and `precision` sets the type of a pass.
+    for key in ("dtype", "torch_dtype"):
+        keywords.pop(key, None)
+    name = None if isinstance(model, transformers.PreTrainedConfig) else os.fspath(model)
+    config = keywords.pop("config", None) or (model if name is None else read_config(name, trust_remote_code, hub))
+    opened = _build(_with_overrides(config, keywords), trust_remote_code, implementations)
+    initialise_buffers(opened, seed)
+    skeleton = skeleton_of(opened)
+    files = None if name is None else WeightFiles.find(name, skeleton, hub)
+    if name is not None and opened.can_generate():
+        with contextlib.suppress(OSError):
+            opened.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
+    if files is not None:
+        _check_complete(opened, files, str(name))
+    origin = Origin(opened, files, SeededWeights(skeleton, seed))
+    for module in opened.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            module._sennit_origin = origin
+    return opened.train()
+
+
+def read_config(name: str, trust_remote_code: bool, hub: dict[str, Any]) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **hub)
+    except Exception as error:  # Missing, damaged and invalid configs raise many unrelated types.
+        cause = " ".join(str(error).split())
+    if "trust_remote_code" in cause:
+        raise ModelError(
+            f"{name} needs to run its own Python code. If you trust it, pass --trust-remote-code or "
+            "trust_remote_code=True."
+        )
+    if not Path(name).exists():
+        raise ModelError(
+            f"Cannot find the model {name!r}: it is not a folder, and the Hub did not give it. Check the name, the "
+            f"revision, and your access. ({cause[:200]})"
+        )
+    raise ModelError(f"Cannot read {Path(name, 'config.json')}: {cause[:400]}")
+
+
+def _with_overrides(config: Any, overrides: dict[str, Any]) -> Any:
+    config = copy.deepcopy(config)
+    if getattr(config, "quantization_config", None):
+        raise ModelError(
+            f"{Path(config.name_or_path, 'config.json')} has a quantization_config, and quantized weights cannot be "
+            "trained. Use a bf16 or fp32 copy of the model."
+        )
+    unknown = [key for key in overrides if not hasattr(config, key)]
+    refuse_unknown(unknown, config.to_dict(), f"key in a {type(config).__name__} called")
+    try:
+        config.update(overrides)
+    except Exception as error:  # The config's validators have exception types of their own.
+        raise OptionError(f"The config refuses an override: {' '.join(str(error).split())}") from None
+    return config
+
+
+def _build(config: Any, trust_remote_code: bool, implementations: dict[str, Any]) -> Any:
+    stock = [getattr(transformers, name, None) for name in config.architectures or ()]
+    keywords = {"dtype": torch.float32, **implementations}
+    try:
+        with torch.device("meta"):
+            if stock and stock[0] is not None and isinstance(config, stock[0].config_class):
+                return stock[0]._from_config(config, **keywords)
+            return transformers.AutoModelForCausalLM.from_config(
+                config, trust_remote_code=trust_remote_code, **keywords
+            )
+    except (ValueError, ImportError, KeyError, TypeError, RuntimeError, ZeroDivisionError) as error:
+        raise ModelError(f"Cannot build a model from this {type(config).__name__}: {str(error)[:400]}") from error
+
+
+def _check_complete(model: Any, files: WeightFiles, name: str) -> None:
+    missing = [weight.name for weight in list_weights(model) if weight.is_parameter and weight.name not in files]
+    # A new head or pooler is ordinary. A hole in the numbered layers is damage.
+    if holes := [path for path in missing if any(part.isdigit() for part in path.split(".")) or "embed" in path]:
+        raise ModelError(
+            f"The files of {name} have no {holes[0]} ({len(holes)} missing in all). Check that the config fits them."
+        )
+    if missing:
+        log.warning("The files of %s have no %s. These start from the seed.", name, ", ".join(missing))

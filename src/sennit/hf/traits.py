@@ -1,0 +1,106 @@
+"""What the engine needs to know about a model, found from its structure and its config."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sennit.errors import ModelError
+from sennit.moe.balance import PooledBalance, Routing
+
+# What transformers' models take through **kwargs.
+EXTRA_INPUTS = ("shift_labels", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "token_type_ids", "position_ids")
+
+
+def stock_model(model: nn.Module) -> Any:
+    """`model` if it is a transformers model, and otherwise None."""
+    return model if isinstance(model, PreTrainedModel) else None
+
+
+def inner_stock_models(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def is_stock_block(module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer)
+
+
+def take_over_recomputation(model: nn.Module) -> bool:
+    """Turns transformers' own checkpointing off, and says if it was on. Its reentrant kind loses balance gradients."""
+    checkpointed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False) is True]
+    for module in checkpointed:
+        vars(module)["gradient_checkpointing"] = False
+    return bool(checkpointed)
+
+
+def accepted_inputs(model: nn.Module) -> set[str] | None:
+    """The batch keys that go to the model. None means all of them."""
+    stock = stock_model(model)
+    parameters = inspect.signature((stock or model).forward).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return set(parameters)
+    return {*parameters, *EXTRA_INPUTS} if stock else None
+
+
+def training_keywords(model: nn.Module) -> dict[str, Any]:
+    """Turns off the cache, and the balance term that the model would add to its loss."""
+    stock = stock_model(model)
+    if stock is None:
+        return {}
+    config = stock.config.get_text_config()
+    return {key: False for key in ("use_cache", "output_router_logits") if getattr(config, key, False)}
+
+
+def vocabulary_size(model: nn.Module) -> int | None:
+    stock = stock_model(model)
+    if stock is None or stock.main_input_name != "input_ids":
+        return None
+    return getattr(stock.get_input_embeddings(), "num_embeddings", None)
+
+
+def predicts_next_token(model: nn.Module) -> bool | None:
+    """Whether the model's loss shifts the labels by one. None if only running it can tell."""
+    stock = stock_model(model)
+    return None if stock is None else stock.can_generate() and not stock.config.is_encoder_decoder
+
+
+def find_routers(model: nn.Module) -> list[tuple[nn.Module, int]]:
+    """The modules that transformers takes `router_logits` from, and the logits' place in their output."""
+    found = {}
+    for stock in inner_stock_models(model):
+        recorders = (stock._can_record_outputs or {}).get("router_logits", [])
+        for recorder in recorders if isinstance(recorders, list) else [recorders]:
+            kind, layer_name = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None)
+            for path, module in stock.named_modules():
+                is_kind = isinstance(kind, type) and isinstance(module, kind)
+                if is_kind and (layer_name is None or f".{layer_name.strip('.')}." in f".{path}."):
+                    found[module] = getattr(recorder, "index", 1)
+    return list(found.items())
+
+
+def configured_balance_weight(model: nn.Module) -> float | None:
+    stock = stock_model(model)
+    return None if stock is None else getattr(stock.config.get_text_config(), "router_aux_loss_coef", None)
+
+
+def family_balance(model: nn.Module) -> PooledBalance | None:
+    """The term that the model adds to its own loss, if its config turns one on."""
+    stock = stock_model(model)
+    if stock is None or not getattr(config := stock.config.get_text_config(), "output_router_logits", False):
+        return None
+    family = next(kind for kind in type(stock).__mro__ if kind.__module__.startswith("transformers"))
+    formula = getattr(sys.modules[family.__module__], "load_balancing_loss_func", None)
+    if formula is None or not stock.can_generate():
+        return None
+    experts, k = (getattr(stock, key, None) or getattr(config, key) for key in ("num_experts", "num_experts_per_tok"))
+    balance = PooledBalance(experts, k)
+    # The term has to be added up stage by stage, so the family's function serves only to check ours.
+    logits, mask = torch.randn(2, 6, experts, generator=torch.Generator().manual_seed(0)), torch.arange(6) < 5
+    ours = balance.term(torch.stack(balance.sums(Routing(mask, logits=list(logits)))).sum(dim=0))
+    if not find_routers(stock) or not torch.allclose(ours, formula(tuple(logits), experts, k, mask[None].long())):
+        raise ModelError(f"{family.__name__} has a balance loss that Sennit cannot reproduce. Use balance='none'.")
+    return balance

@@ -1,0 +1,1 @@
+"""Products and losses that are worth a kernel of their own. Nothing here knows about ranks."""

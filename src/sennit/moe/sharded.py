@@ -1,0 +1,88 @@
+"""Makes a module of stacked experts expert-parallel.
+
+The seam is the experts interface of transformers: `forward(hidden, top_k_index, top_k_weights)` over stacked weights,
+with flags for bias, transposition and gating. The router that calls it stays the model's own.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from sennit.errors import ModelError
+from sennit.kernels.experts import fused_experts
+from sennit.kernels.parts import GradientSink, Recipe, Stacks, recognise
+from sennit.moe.dispatch import Trip
+from sennit.moe.placement import Placement
+from sennit.world import Group
+
+Block = TypeVar("Block", bound=nn.Module)
+
+
+def find_experts(model: nn.Module) -> dict[str, nn.Module]:
+    flags = ("has_gate", "has_bias", "is_transposed", "down_proj")
+    return {path: module for path, module in model.named_modules() if all(hasattr(module, flag) for flag in flags)}
+
+
+class ShardedExperts:
+    """Takes the place of one experts module's `forward`. The caller cuts the weights to `placement`."""
+
+    def __init__(self, module: Any, group: Group) -> None:
+        if isinstance(module.forward, ShardedExperts):
+            raise ModelError(f"This {type(module).__name__} is sharded already. Shard a fresh copy of the model.")
+        self.module = module
+        self.group = group
+        self.placement = Placement.even(len(module.down_proj), group.size)
+        up = "gate_up_proj" if module.has_gate else "up_proj"
+        self.stack_names = [up, "down_proj", *([f"{up}_bias", "down_proj_bias"] if module.has_bias else [])]
+        self.sinks: dict[str, GradientSink] = {}
+        self.on_choices: Callable[[torch.Tensor], None] = lambda choices: None
+        width = getattr(module, up).shape[2 if module.is_transposed else 1]
+        self._activation = recognise(module._apply_gate if module.has_gate else module.act_fn, width)
+        module.forward = self
+
+    def __call__(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        hidden = hidden_states.reshape(-1, hidden_states.shape[-1])  # [tokens, hidden]
+        choices = top_k_index.reshape(-1, top_k_index.shape[-1]).long()  # [tokens, k]
+        shares = top_k_weights.reshape(choices.shape)
+        self.on_choices(choices)
+        if self.group.size == 1:
+            output = self._run_here(hidden, choices, shares, None)
+        else:
+            trip = Trip.plan(choices, self.placement, self.group)
+            arrived, shares, slots = trip.out(hidden, shares)
+            output = trip.back(self._run_here(arrived, slots, shares, trip.routed))
+        return output.view(hidden_states.shape).to(hidden_states.dtype)
+
+    def _run_here(
+        self, hidden: torch.Tensor, slots: torch.Tensor, shares: torch.Tensor, routed: int | None
+    ) -> torch.Tensor:
+        stacks = Stacks(*(getattr(self.module, name) for name in self.stack_names))
+        sinks = (*(self.sinks.get(name) for name in self.stack_names), None, None)[:4]
+        recipe = Recipe(self._activation, self.module.is_transposed, sinks)
+        return fused_experts(hidden, slots, shares, stacks, recipe, routed)
+
+
+def shard_experts(block: Block, group: dist.ProcessGroup | None = None) -> Block:
+    """Makes the experts in `block` expert-parallel over `group` (by default all ranks), in place, and returns it.
+
+    Each rank keeps only its own experts, as new parameters, so make the optimizer afterwards. Ranks must start from
+    the same weights, and call the block together. An expert's gradient is the sum over all ranks' tokens. The other
+    gradients, the router's among them, come from this rank's tokens alone.
+    """
+    modules = find_experts(block)
+    if not modules:
+        raise ModelError(
+            f"{type(block).__name__} has no stacked experts. Pass a Mixture-of-Experts block of transformers."
+        )
+    for module in modules.values():
+        sharded = ShardedExperts(module, Group.of(group))
+        held = sharded.placement.held[sharded.group.index]
+        for name in sharded.stack_names:
+            whole = getattr(module, name)
+            setattr(module, name, nn.Parameter(whole.detach()[held], whole.requires_grad))
+    return block

@@ -1,0 +1,62 @@
+"""Opens the model and the tokenizer that a run's settings name."""
+
+import re
+from typing import Any
+
+from transformers import AutoTokenizer
+
+import sennit
+from sennit.errors import ModelError, OptionError
+from sennit.train.settings import Settings
+
+
+def open_trainable_model(settings: Settings) -> Any:
+    """The model, with no weights read yet, and all but the trainable parameters frozen."""
+    model = sennit.open_model(
+        settings.model,
+        seed=settings.seed,
+        revision=settings.revision,
+        attn_implementation=settings.attn_implementation,
+        trust_remote_code=settings.trust_remote_code,
+        **settings.config_overrides(),
+    )
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise ModelError(
+            f"{settings.model} is a {type(model).__name__}, and `sennit train` needs a causal language model. "
+            "Train other models with sennit.parallelize."
+        )
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if longest and settings.seq_len > longest:
+        raise OptionError(f"seq_len={settings.seq_len} is past the model's {longest} positions. Use {longest} or less.")
+    if settings.trainable is not None:
+        _freeze_all_but(model, settings.trainable)
+    return model
+
+
+def _freeze_all_but(model: Any, pattern: str) -> None:
+    # A tied weight trains if any of its names matches.
+    named = dict(model.named_parameters(remove_duplicate=False))
+    chosen = {id(parameter) for name, parameter in named.items() if re.search(pattern, name)}
+    if not chosen:
+        names = list(named)
+        raise OptionError(
+            f"trainable='{pattern}' matches no parameter. Their names look like {names[len(names) // 2]} "
+            f"and {names[-1]}."
+        )
+    for parameter in model.parameters():
+        parameter.requires_grad_(id(parameter) in chosen)
+
+
+def open_tokenizer(settings: Settings) -> Any:
+    advice = "Save the model's tokenizer beside its config, with tokenizer.save_pretrained."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            settings.model, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+        )
+    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(f"Cannot open the tokenizer of {settings.model} ({cause}). {advice}") from None
+    # Given only a config, transformers builds a tokenizer that knows nothing but its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise ModelError(f"{settings.model} has no tokenizer. {advice}")
+    return tokenizer

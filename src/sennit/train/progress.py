@@ -1,0 +1,44 @@
+"""Shows how a run is going: a bar on a terminal, and plain lines in a log."""
+
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+LOG_LINES = 10
+LONGEST_SILENCE_SECONDS = 30
+
+
+class RunProgress:
+    def __init__(self, steps: int, visible: bool) -> None:
+        self._steps = steps
+        self._visible = visible
+        console = Console()
+        self._has_bar = visible and console.is_interactive
+        self._bar = Progress(
+            BarColumn(), TextColumn("{task.description}"), console=console, refresh_per_second=4, disable=not visible
+        )
+        self._task = self._bar.add_task(f"step 0/{steps}", total=steps)
+        self._started = self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._has_bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._has_bar:
+            self._bar.stop()
+
+    def show(self, step: int, loss: float, tokens_per_second: float) -> None:
+        now = time.monotonic()
+        left = timedelta(seconds=round((now - self._started) / step * (self._steps - step)))
+        line = f"step {step}/{self._steps}  loss {loss:.3f}  {tokens_per_second:,.0f} tokens/s  {left} left"
+        is_milestone = step in (1, self._steps) or step % max(1, self._steps // LOG_LINES) == 0
+        if self._has_bar:
+            self._bar.update(self._task, completed=step, description=line)
+        elif self._visible and (is_milestone or now - self._last_line > LONGEST_SILENCE_SECONDS):
+            self._last_line = now
+            print(line, flush=True)

@@ -1,0 +1,103 @@
+"""What a training run is asked to do. Each field is a flag of `sennit train`."""
+
+import json
+import re
+from dataclasses import KW_ONLY, asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from sennit.errors import OptionError
+from sennit.options import Options, require_count, require_number
+
+PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The model, the data and the optimizer of a run."""
+
+    model: str
+    """A Hub name or a folder. A folder with a config and a tokenizer but no weights starts from the seed."""
+    data: Path
+    """A UTF-8 text file. It repeats if it is shorter than the run."""
+    _: KW_ONLY
+    out: Path
+    """The run folder, for metrics.jsonl and the exported model."""
+    nproc: int | None = None
+    """Ranks to start on this machine. By default one, or those that torchrun has started."""
+    steps: int = 100
+    """Optimizer steps."""
+    batch: int = 8
+    """Sequences in a step, over all ranks."""
+    seq_len: int = 512
+    """Tokens in a sequence."""
+    lr: float = 2e-5
+    """AdamW's peak learning rate."""
+    warmup: float = 0.1
+    """The share of the steps in which the learning rate rises. A cosine decay follows."""
+    weight_decay: float = 0.0
+    """AdamW's decay of weight matrices. Biases and norms have none."""
+    trainable: str | None = None
+    """Train only the parameters whose names contain a match of this regular expression."""
+    seed: int = 0
+    """Seeds the order of the data, dropout, and the weights of a model that has none."""
+    revision: str | None = None
+    """The model's branch, tag or commit on the Hub."""
+    attn_implementation: str | None = None
+    """The attention that transformers runs, such as sdpa or eager."""
+    override: tuple[str, ...] = ()
+    """KEY=VALUE to change in the model's config. The value is JSON or plain text. Repeat the flag for more."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    overwrite: bool = False
+    """Replace the run that the folder holds."""
+
+    def __post_init__(self) -> None:
+        if self.nproc is not None:
+            require_count("nproc", self.nproc)
+        require_count("steps", self.steps)
+        require_count("batch", self.batch)
+        require_count("seq_len", self.seq_len, least=2)
+        require_count("seed", self.seed, least=0)
+        if self.seed >= 2**63:
+            raise OptionError(f"seed={self.seed} must be below 2**63.")
+        require_number("lr", self.lr)
+        require_number("weight_decay", self.weight_decay, allow_zero=True)
+        if not 0 <= self.warmup <= 1:
+            raise OptionError(f"warmup={self.warmup!r} must be a share of the steps, from 0 to 1, such as 0.1.")
+        try:
+            re.compile(self.trainable or "")
+        except re.error as error:
+            raise OptionError(f"trainable='{self.trainable}' is not a regular expression: {error}.") from None
+        self.config_overrides()
+
+    def config_overrides(self) -> dict[str, Any]:
+        overrides = {}
+        for item in self.override:
+            key, equals, text = item.partition("=")
+            if not (equals and key.isidentifier()):
+                raise OptionError(f"override={item!r} must be KEY=VALUE, such as attention_dropout=0.1.")
+            if key in ("seed", "revision", "attn_implementation", "trust_remote_code"):
+                raise OptionError(f"{key} is not a key of the config. Use --{key.replace('_', '-')}.")
+            try:
+                overrides[key] = json.loads(text)
+            except json.JSONDecodeError:
+                overrides[key] = PYTHON_CONSTANTS.get(text, text)
+        return overrides
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Options):
+    """The engine's options, with the trainer's defaults."""
+
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"  # type: ignore[assignment]
+    """The type of weights and activations in a pass. auto is bf16 on CUDA and fp32 on the CPU."""
+    clip: float | None = 1.0
+    """Limit on the global gradient norm, or none."""
+
+    def keywords(self, device_type: str) -> dict[str, Any]:
+        """The keywords for `parallelize` on this kind of device."""
+        keywords = asdict(self)
+        if self.precision == "auto":
+            keywords["precision"] = "bf16" if device_type == "cuda" else "fp32"
+        return keywords

@@ -1,0 +1,94 @@
+"""Points the user's optimizer at this rank's part of each weight."""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from sennit.errors import ModelError
+from sennit.weights import Weight
+
+ELEMENT_WISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
+
+
+def check_optimizer(optimizer: Optimizer, weights: Mapping[torch.Tensor, Weight], is_split: bool) -> None:
+    """`weights` are the model's, by their tensors. `is_split` says whether any rank holds only part of one."""
+    if not isinstance(optimizer, Optimizer):
+        raise ModelError(f"The optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer.")
+    name = type(optimizer).__name__
+    if any(parameter not in weights for group in optimizer.param_groups for parameter in group["params"]):
+        raise ModelError(
+            f"{name} has a parameter that is not the model's. Make the optimizer from the finished model's parameters."
+        )
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise ModelError(f"{name} needs a closure or sparse gradients, and gets neither here. Use AdamW or SGD.")
+    if is_split and not _is_element_wise(optimizer):
+        raise ModelError(
+            f"{name} does not treat each element alone, so on part of a weight it would give another result. "
+            "Use an element-wise optimizer such as AdamW, or a layout that splits no weight: zero=0 and ep=1."
+        )
+
+
+def _is_element_wise(optimizer: Optimizer) -> bool:
+    if any(inspect.unwrap(type(optimizer).step) is inspect.unwrap(getattr(torch.optim, n).step) for n in ELEMENT_WISE):
+        return True
+    # Large enough for optimizers that factor only big matrices.
+    values = torch.randn(4, 160, 160, generator=torch.Generator().manual_seed(0))
+    values *= torch.linspace(0.1, 2, 160)[:, None]
+    try:
+        return all(
+            torch.allclose(
+                _trial(optimizer, group, values)[:7, :5], _trial(optimizer, group, values[:, :7, :5]), 1e-4, 1e-6
+            )
+            for group in optimizer.param_groups
+        )
+    except Exception:  # An optimizer that cannot be tried is not known to be safe.
+        return False
+
+
+def _trial(optimizer: Optimizer, group: dict[str, Any], values: torch.Tensor) -> torch.Tensor:
+    """How far a copy of the optimizer moves `values[0]`, with the other values as gradients."""
+    trial = object.__new__(type(optimizer))
+    trial.__dict__.update(vars(optimizer), state=defaultdict(dict))
+    parameter = nn.Parameter(values[0].clone())
+    # A warm-up may have set the rate to zero, and then every optimizer looks the same.
+    trial.param_groups = [copy.copy(group) | {"params": [parameter], "lr": 0.1}]
+    for gradient in values[1:]:
+        parameter.grad = gradient.clone()
+        type(optimizer).step(trial)
+    return parameter.detach() - values[0]
+
+
+def rebind(optimizer: Optimizer, weights: Mapping[torch.Tensor, Weight]) -> None:
+    """The groups keep their number, order and identity, so a scheduler made earlier goes on working."""
+    earlier = dict(optimizer.state)
+    optimizer.state.clear()
+    for group in optimizer.param_groups:
+        if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and group["fused"] is group["foreach"] is None:
+            group["fused"] = not group["differentiable"]
+        kept = [index for index, parameter in enumerate(group["params"]) if weights[parameter].held]
+        for parameter in (group["params"][index] for index in kept):
+            if state := earlier.get(parameter):
+                weight = weights[parameter]
+                optimizer.state[weight.master] = {key: _part(value, weight, group) for key, value in state.items()}
+        group["params"][:] = [weights[group["params"][index]].master for index in kept]
+        if "param_names" in group:
+            group["param_names"] = [group["param_names"][index] for index in kept]
+
+
+def _part(value: Any, weight: Weight, group: dict[str, Any]) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.shape != weight.shape:
+        return value.to(weight.master.device) if group.get("fused") or value.ndim else value
+    if value.is_meta:
+        # Adagrad makes its sums when it is built, so for a model without values they have none.
+        return torch.full_like(weight.master, group.get("initial_accumulator_value", 0))
+    part = torch.empty_like(weight.master, requires_grad=False)
+    weight.region.take(value, part)
+    return part

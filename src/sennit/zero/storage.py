@@ -1,0 +1,141 @@
+"""Allocates a rank's weights. The four ZeRO stages are settings of FSDP."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from sennit.weights import Weight, weights_in
+from sennit.world import Group, World
+from sennit.zero.stores import LocalStore, ShardedStore, Store
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Storage:
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        units: Sequence[tuple[nn.Module, Group]],
+        world: World,
+        stage: int,
+        dtype: torch.dtype,
+    ) -> None:
+        """Each unit is gathered and reduced as one, over its group. Inner units come first, and the root last."""
+        self.stores: dict[Weight, Store] = {}
+        self._stage, self._dtype, self._device = stage, dtype, world.device
+        self._units: list[Any] = []
+        self._alone = world.split([[rank] for rank in range(world.size)], True) if stage == 0 < world.size - 1 else None
+        self._is_summed = False
+        held = [weight for weight in weights if weight.held]
+        waiting = [weight for weight in held if self._is_sharded(weight)]
+        for weight in held:
+            if not self._is_sharded(weight):
+                self._keep_local(weight)
+        for module, group in units:
+            mine = [weight for weight in weights_in(module, waiting) if weight.replicas is group]
+            # FSDP wants one root above all units, even a root with no weights of its own.
+            if mine or (self._units and module is units[-1][0]):
+                self._shard(module, mine, group if mine else self._last_group)
+                waiting = [weight for weight in waiting if weight not in self.stores]
+        for weight in waiting:
+            self._keep_local(weight)
+        self.trainable = [self.stores[weight] for weight in held if weight.trainable]
+
+    def _is_sharded(self, weight: Weight) -> bool:
+        # FSDP copies even on one rank, refuses scalars, and below stage 3 saves nothing on a frozen weight.
+        has_rows = bool(weight.shape) and weight.region.shape.numel() > 0
+        return weight.is_parameter and weight.replicas.size > 1 and has_rows and (weight.trainable or self._stage == 3)
+
+    def _master_dtype(self, weight: Weight) -> torch.dtype:
+        if not weight.dtype.is_floating_point:
+            return weight.dtype
+        is_exact = weight.is_parameter and not weight.trainable and weight.dtype == self._dtype
+        return self._dtype if is_exact else torch.float32
+
+    def _keep_local(self, weight: Weight) -> None:
+        master_dtype = self._master_dtype(weight)
+        dtype = self._dtype if weight.is_parameter else master_dtype
+        self.stores[weight] = LocalStore(weight, self._device, master_dtype, dtype)
+        weight.is_copied_over(weight.replicas, summed=True)
+
+    def _shard(self, module: nn.Module, weights: list[Weight], group: Group) -> None:
+        # Only this unit is ever whole, and only until FSDP has cut it.
+        for weight in weights:
+            weight.install(torch.empty(weight.region.shape, dtype=self._master_dtype(weight), device=self._device))
+        unit: Any = fully_shard(
+            module,
+            mesh=self._mesh(group),
+            reshard_after_forward=self._stage == 3,
+            mp_policy=MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False),
+            ignored_params=set(module.parameters()) - {weight.installed for weight in weights},  # type: ignore[operator]
+        )
+        # The loss is already divided by the whole batch's count. After that, gradients are only summed.
+        unit.set_gradient_divide_factor(1)
+        unit.set_force_sum_reduction_for_comms(True)
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        self._units.append(unit)
+        self._last_group = group
+        stores = [ShardedStore(weight) for weight in weights]
+        for store in stores:
+            weight = store.weight
+            self.stores[weight] = store
+            if self._stage == 0:
+                weight.is_copied_over(group)
+            else:
+                rows = -(-weight.region.shape[0] // group.size)
+                weight.region = weight.region.keep(0, range(group.index * rows, (group.index + 1) * rows))
+
+        def watch_once(*_: object) -> None:
+            for store in stores:
+                store.watch_gathered()
+            hook.remove()
+
+        hook = module.register_forward_pre_hook(watch_once)
+
+    def _mesh(self, group: Group) -> DeviceMesh:
+        if self._alone is None:
+            return DeviceMesh.from_group(group.handle, self._device.type)
+        ranks = torch.tensor(dist.get_process_group_ranks(group.handle))[:, None]
+        handles = [group.handle, self._alone.handle]
+        return DeviceMesh.from_group(handles, self._device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+    def before_backward(self, is_last: bool) -> None:
+        """`is_last` is for the last backward before gradients are read."""
+        if self._is_summed:
+            self._is_summed = False
+            # More is about to be added to gradients that are sums already. Leave each sum on one rank.
+            for store in self.trainable:
+                if any(group.index for group in store.weight.summed_over):
+                    store.gradient().zero_()
+        for unit in self._units:
+            unit.set_requires_gradient_sync(is_last or self._stage >= 2, recurse=False)
+            unit.set_reshard_after_backward(is_last or self._stage == 3, recurse=False)
+
+    def finish_sums(self) -> None:
+        """Completes the gradients that FSDP does not: afterwards each rank's part is the whole batch's."""
+        if self._is_summed:
+            return
+        self._is_summed = True
+        for store in self.trainable:
+            for group in store.weight.summed_over:
+                group.sum_(store.gradient())
+
+    def release_gathered(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def refresh(self) -> None:
+        """Makes the model see the master values."""
+        self.release_gathered()
+        for store in self.stores.values():
+            store.refresh()
+
+    def clear_gradients(self) -> None:
+        self._is_summed = False
+        for store in self.trainable:
+            store.clear()

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from sennit.launch import start_server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if config.getoption("markexpr") != "gpu":
+        # These tests start more ranks than a machine has GPUs.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def rank_server():
+    from harness import PRELOAD
+
+    start_server(PRELOAD)

@@ -1,0 +1,11 @@
+"""Runs a test's body on real ranks."""
+
+from sennit.launch import run_ranks
+
+# Ranks are forked from a server that has imported these, so that they start in a fraction of a second.
+PRELOAD = ("harness", "families", "reference", "parity", "pytest", "hypothesis", "sennit.train.loop")
+
+
+def on_ranks(function, ranks, *args, timeout=120):
+    """Each rank's result. A rank that fails, or hangs, fails the test."""
+    return run_ranks(function, ranks, *args, timeout=timeout, preload=PRELOAD)

@@ -1,0 +1,47 @@
+"""Fine-tunes a real 1.3B-parameter MoE model, and has stock transformers judge the export."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sennit.train.demo import reference_text
+
+pytestmark = pytest.mark.slow
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SEQ_LEN = 128
+# AdamW over all of the model does not fit in 24 GiB.
+RECIPE = ["--steps", "8", "--batch", "4", "--seq-len", str(SEQ_LEN), "--lr", "1e-4", "--trainable", r"layers\.2[23]\."]
+TEXT = reference_text()[:8000]
+
+
+def stock_loss(name_or_folder):
+    model = AutoModelForCausalLM.from_pretrained(name_or_folder, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(name_or_folder)(TEXT, return_tensors="pt").input_ids[0]
+    rows = ids.unfold(0, SEQ_LEN, SEQ_LEN)
+    with torch.no_grad():
+        return model(rows, labels=rows).loss.item()
+
+
+def fine_tune(folder, *layout):
+    """Runs the recipe with these layout flags, and returns the export's folder."""
+    data, out = folder / "text.txt", folder / "run"
+    data.write_text(TEXT, encoding="utf-8")
+    train = [sys.executable, "-m", "sennit", "train", GRANITE, data, "--out", out]
+    subprocess.run([*train, *RECIPE, *layout], check=True, timeout=1200)
+    return out / "model"
+
+
+@pytest.fixture(scope="module")
+def original_loss():
+    return stock_loss(GRANITE)
+
+
+@pytest.mark.parametrize("layout", ["--nproc 2 --ep 2"])
+def test_fine_tuning_lowers_the_loss_by_a_tenth(layout, original_loss, tmp_path):
+    tuned_loss = stock_loss(fine_tune(tmp_path, *layout.split()))
+    print(f"Loss under stock transformers: {original_loss:.3f} before, {tuned_loss:.3f} after")
+    assert tuned_loss <= 0.9 * original_loss

@@ -1,0 +1,195 @@
+"""`sennit train` and `sennit demo`, as a user calls them."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sennit.cli import main
+from sennit.options import Options
+from sennit.train.data import PackedBatches
+from sennit.train.demo import PROMPT, reference_text, write_untrained_model
+from sennit.train.folder import RunFolder
+from sennit.train.optimizer import learning_rate
+from sennit.train.settings import Settings, TrainOptions
+
+SHORT_RUN = ["--steps", "6", "--batch", "3", "--seq-len", "16", "--lr", "1e-2"]
+FLAGS = [f"--{field.name.replace('_', '-')}" for field in (*fields(Options), *fields(Settings)[2:])]
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    write_untrained_model(folder / "model", hidden_size=32, moe_intermediate_size=16)
+    (folder / "no-tokenizer").mkdir()
+    shutil.copy(folder / "model/config.json", folder / "no-tokenizer")
+    (folder / "text.txt").write_text(reference_text()[:150], encoding="utf-8-sig")
+    (folder / "empty.txt").write_text(" \n")
+    (folder / "utf16.txt").write_text("text", encoding="utf-16")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def finished_run(inputs, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    assert main(command(inputs, out)) == 0
+    return out
+
+
+def command(inputs, out, *flags, model="model", data="text.txt"):
+    return ["train", str(inputs / model), str(inputs / data), "--out", str(out), *SHORT_RUN, *flags]
+
+
+def column(out, name):
+    return [json.loads(line)[name] for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def torchrun(arguments):
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", *rendezvous, "--nproc-per-node=2", "-m", "sennit"]
+    return subprocess.run([*launcher, *arguments], capture_output=True, text=True, timeout=180)
+
+
+def test_a_run_writes_metrics_and_a_model_that_transformers_loads(inputs, finished_run):
+    assert column(finished_run, "step") == [1, 2, 3, 4, 5, 6]
+    assert min(column(finished_run, "grad_norm") + column(finished_run, "tokens_per_second")) > 0
+    model = AutoModelForCausalLM.from_pretrained(finished_run / "model")
+    ids = AutoTokenizer.from_pretrained(finished_run / "model")(reference_text()[:100], return_tensors="pt").input_ids
+    assert model(ids, labels=ids).loss < 0.9 * column(finished_run, "loss")[0]
+
+
+def test_its_own_ranks_give_one_processs_losses(inputs, finished_run, tmp_path):
+    assert main(command(inputs, tmp_path, "--nproc", "2", "--ep", "2", "--zero", "3")) == 0
+    assert column(tmp_path, "loss") == pytest.approx(column(finished_run, "loss"), rel=1e-3)
+
+
+def test_torchrun_gives_one_processs_losses(inputs, finished_run, tmp_path):
+    result = torchrun(command(inputs, tmp_path, "--ep", "2"))
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("step 6/6") == 1
+    assert column(tmp_path, "loss") == pytest.approx(column(finished_run, "loss"), rel=1e-3)
+
+
+def test_a_mistake_under_torchrun_is_told_once(inputs, tmp_path):
+    result = torchrun(command(inputs, tmp_path, "--ep", "3"))
+    assert result.returncode != 0
+    assert result.stderr.count("sennit: ep=3") == 1
+
+
+def test_only_trainable_parameters_change_and_overrides_are_exported(inputs, finished_run, tmp_path):
+    flags = ["--trainable", r"layers\.1\.mlp", "--override", "router_aux_loss_coef=0.5", "--clip", "none"]
+    assert main(command(inputs, tmp_path, *flags, model=finished_run / "model")) == 0
+    before, after = (AutoModelForCausalLM.from_pretrained(out / "model") for out in (finished_run, tmp_path))
+    changed = {name for name, weight in after.named_parameters() if not weight.equal(before.get_parameter(name))}
+    assert changed == {name for name, _ in after.named_parameters() if "layers.1.mlp" in name}
+    assert after.config.router_aux_loss_coef == 0.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "paths", "message"),
+    [
+        (["--nproc", "2", "--ep", "3"], {}, "ep=3"),
+        (["--nproc", "0"], {}, "nproc=0"),
+        (["--zero", "4"], {}, "--zero"),
+        (["--micro-batch", "0"], {}, "micro_batch=0"),
+        (["--warmup", "100"], {}, "share of the steps"),
+        (["--trainable", "("], {}, "not a regular expression"),
+        (["--trainable", "nothing"], {}, "matches no parameter"),
+        (["--trainable", "nothing", "--nproc", "2"], {}, "matches no parameter"),
+        (["--override", "hidden_size"], {}, "KEY=VALUE"),
+        (["--override", "hiden_size=8"], {}, "hiden_size"),
+        (["--override", "vocab_size=64"], {}, "past the model's vocabulary of 64"),
+        (["--override", "max_position_embeddings=8"], {}, "seq_len=16"),
+        ([], {"model": "missing"}, "missing"),
+        ([], {"model": "no-tokenizer"}, "tokenizer"),
+        ([], {"data": "missing.txt"}, "No such file"),
+        ([], {"data": "empty.txt"}, "is empty"),
+        ([], {"data": "utf16.txt"}, "UTF-8"),
+    ],
+)
+def test_bad_input_gives_one_message_and_spares_the_old_run(inputs, finished_run, capsys, flags, paths, message):
+    before = contents(finished_run)
+    assert main(command(inputs, finished_run, "--overwrite", *flags, **paths)) != 0
+    told = capsys.readouterr().err
+    assert message in told
+    assert told.count("sennit: ") == 1
+    assert "Traceback" not in told
+    assert contents(finished_run) == before
+
+
+def test_a_run_is_replaced_only_when_asked(inputs, finished_run, tmp_path, capsys):
+    out = shutil.copytree(finished_run, tmp_path / "run")
+    (out / "notes.txt").write_text("mine")
+    before = contents(out)
+    assert main(command(inputs, out)) == 1
+    assert "already holds a run" in capsys.readouterr().err
+    assert main(command(inputs, out, "--overwrite", model=out / "model")) == 1
+    assert "which this run reads" in capsys.readouterr().err
+    assert main(command(inputs, out / "notes.txt")) == 1
+    assert "not a writable folder" in capsys.readouterr().err
+    assert contents(out) == before
+
+    assert main(command(inputs, out, "--overwrite", "--seed", "1")) == 0
+    assert len(column(out, "loss")) == 6
+    assert column(out, "loss") != column(finished_run, "loss")
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_second_demo_gets_a_folder_of_its_own(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("runs/demo").mkdir(parents=True)
+    Path("runs/demo/metrics.jsonl").write_text("earlier")
+    assert main(["demo", "--steps", "2"]) == 0
+    assert PROMPT in capsys.readouterr().out
+    assert column(Path("runs/demo-2"), "step") == [1, 2]
+    assert Path("runs/demo/metrics.jsonl").read_text() == "earlier"
+
+
+def test_help_and_simple_mistakes_do_not_wait_for_torch(tmp_path):
+    script = (
+        "import sys; from sennit.cli import main; main(['train', '--help']);"
+        "main(['train', 'model', 'missing.txt', '--out', 'run']); sys.exit('torch' in sys.modules)"
+    )
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "missing.txt" in result.stderr
+    assert [flag for flag in FLAGS if flag not in result.stdout] == []
+
+
+def test_every_epoch_has_all_of_the_text_in_a_new_order():
+    batches = PackedBatches(torch.arange(38), rows=10, seq_len=4, seed=0)
+    first, second = (batches.batch(index)["input_ids"] for index in range(2))
+    assert set(first.flatten().tolist()) == set(second.flatten().tolist()) == set(range(38))
+    assert not first.equal(second)
+    assert batches.batch(0)["input_ids"].equal(first)
+
+
+def test_a_text_shorter_than_a_sequence_repeats():
+    assert PackedBatches(torch.arange(2), rows=1, seq_len=5, seed=0).batch(3)["labels"].tolist() == [[0, 1, 0, 1, 0]]
+
+
+def test_the_rate_rises_and_then_follows_a_cosine():
+    settings = Settings("model", Path("data"), out=Path("out"), steps=5, warmup=0.4, lr=1.0)
+    assert [learning_rate(step, settings) for step in range(1, 6)] == pytest.approx([0.5, 1, 1, 0.75, 0.25])
+
+
+def test_precision_follows_the_device_unless_it_is_given():
+    assert TrainOptions().keywords("cuda")["precision"] == "bf16"
+    assert TrainOptions().keywords("cpu")["precision"] == "fp32"
+    assert TrainOptions(precision="fp32").keywords("cuda")["precision"] == "fp32"
+
+
+def test_a_skipped_step_is_still_valid_json(tmp_path):
+    RunFolder(tmp_path).record({"grad_norm": math.inf, "skipped": True})
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"grad_norm": null, "skipped": true}\n'
