@@ -96,12 +96,20 @@ def test_only_trainable_parameters_change_and_overrides_are_exported(inputs, fin
     assert after.config.router_aux_loss_coef == 0.5
 
 
+def test_the_export_is_fp32_unless_another_type_is_asked_for(inputs, finished_run, tmp_path):
+    assert main(command(inputs, tmp_path, "--export-dtype", "bf16")) == 0
+    full, half = (AutoModelForCausalLM.from_pretrained(out / "model") for out in (finished_run, tmp_path))
+    assert (full.dtype, half.dtype) == (torch.float32, torch.bfloat16)
+    assert all(weight.bfloat16().equal(half.get_parameter(name)) for name, weight in full.named_parameters())
+
+
 @pytest.mark.parametrize(
     ("flags", "paths", "message"),
     [
         (["--nproc", "2", "--ep", "3"], {}, "ep=3"),
         (["--nproc", "0"], {}, "nproc=0"),
         (["--zero", "4"], {}, "--zero"),
+        (["--export-dtype", "int8"], {}, "--export-dtype"),
         (["--micro-batch", "0"], {}, "micro_batch=0"),
         (["--warmup", "100"], {}, "share of the steps"),
         (["--trainable", "("], {}, "not a regular expression"),

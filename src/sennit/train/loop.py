@@ -53,7 +53,7 @@ def train_rank(settings: Settings, options: TrainOptions) -> None:
                     folder.record({"step": step, **metrics})
             progress.show(step, metrics["loss"], metrics["tokens_per_second"])
 
-    engine.export(folder.model)
+    engine.export(folder.model, settings.export_dtype)
     with world.together():
         if leads:
             tokenizer.save_pretrained(folder.model)

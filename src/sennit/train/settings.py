@@ -49,6 +49,8 @@ class Settings:
     """KEY=VALUE to change in the model's config. The value is JSON or plain text. Repeat the flag for more."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+    export_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The type of the exported weights. The 16-bit types take half the space, but round small updates away."""
     overwrite: bool = False
     """Replace the run that the folder holds."""
 
