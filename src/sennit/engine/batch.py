@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from sennit.errors import DataError
 from sennit.layout import even_share
@@ -70,10 +71,13 @@ def count_tokens(batch: Batch) -> int:
 def _digest(batch: Batch) -> int:
     digest = 0
     for key in sorted(batch):
-        if isinstance(value := batch[key], torch.Tensor):
-            digest = zlib.crc32(f"{key}{value.shape}".encode(), digest)
-            flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().flatten())
-            digest = zlib.crc32(flat.view(torch.uint8).numpy().data if len(flat) else b"", digest)
+        for value in tree_leaves(batch[key]):
+            if isinstance(value, torch.Tensor):
+                digest = zlib.crc32(f"{key}{value.shape}".encode(), digest)
+                flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().flatten())
+                digest = zlib.crc32(flat.view(torch.uint8).numpy().data if len(flat) else b"", digest)
+            elif isinstance(value, str | int | float):
+                digest = zlib.crc32(repr((key, value)).encode(), digest)
     return digest
 
 
@@ -104,7 +108,7 @@ class Cutter:
                 raise DataError(f"Ranks {first} and {rank} passed different batches. {advice}")
         row = take_rows(batch, 0, 1) if rows else None
         if local:
-            row = next((row for row in self._world.gather_objects(_on_host(row)) if row is not None), None)
+            row = _first_of_alike(self._world.gather_objects(_on_host(row)))
         return row
 
     def cut(self, batch: Batch, local: bool, row: Batch | None, count: float) -> Share:
@@ -124,6 +128,21 @@ class Cutter:
         real = [MicroBatch(take_rows(batch, place * size, (place + 1) * size), offset + place) for place in mine]
         fillers = [MicroBatch(row, -1, is_filler=True) for _ in range(rounds - len(real))]
         return Share(real + fillers, count, tokens)
+
+
+def _first_of_alike(rows: list[Batch | None]) -> Batch | None:
+    present = [(rank, row) for rank, row in enumerate(rows) if row is not None]
+    if not present:
+        return None
+    first_rank, first = present[0]
+    for rank, row in present:
+        # Otherwise one rank fails in the model, and the others wait for it.
+        if ("labels" in row) != ("labels" in first):
+            raise DataError(
+                f"Rank {first_rank}'s batch has {list(first)}, but rank {rank}'s has {list(row)}. "
+                "Give every rank labels, with -100 where there is nothing to learn."
+            )
+    return first
 
 
 def _on_host(row: Batch | None) -> Batch | None:

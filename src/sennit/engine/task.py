@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from sennit.engine.batch import Batch, count_rows
-from sennit.errors import DataError, ModelError
+from sennit.engine.batch import Batch, count_rows, padding_mask
+from sennit.errors import DataError, ModelError, OptionError
 from sennit.hf import traits
 
 IGNORED = -100
@@ -20,6 +20,9 @@ CountFunction = Callable[[Batch], Any]
 
 class Task:
     def __init__(self, model: nn.Module, loss_fn: LossFunction | None, count_fn: CountFunction | None) -> None:
+        for name, function in (("loss_fn", loss_fn), ("count_fn", count_fn)):
+            if function is not None and not callable(function):
+                raise OptionError(f"{name}={function!r} cannot be called. Pass a function, or leave it out.")
         self._loss_fn, self._count_fn = loss_fn, count_fn
         self._accepted = traits.accepted_inputs(model)
         self._keywords = traits.training_keywords(model)
@@ -36,8 +39,14 @@ class Task:
                 raise DataError(f"The model's forward needs {name!r}, and the batch has only {list(batch)}.")
         if self._vocabulary is None:
             return
+        for key in ("input_ids", "attention_mask", "labels", "shift_labels"):
+            # Some families take a dict of masks, one for each kind of layer.
+            if not isinstance(value := batch.get(key), torch.Tensor | Mapping | None):
+                raise DataError(f"{key} is a {type(value).__name__}. It must be a tensor: use torch.tensor on it.")
         if not isinstance(ids := batch.get("input_ids", batch.get("inputs_embeds")), torch.Tensor) or ids.ndim < 2:
             raise DataError(f"The batch needs input_ids, a tensor of [rows, length]. It has {list(batch)}.")
+        if (mask := padding_mask(batch)) is not None and mask.shape != ids.shape[:2]:
+            raise DataError(f"attention_mask has the shape {list(mask.shape)}. It must be {list(ids.shape[:2])}.")
         for key in ("input_ids", "labels", "shift_labels") if self.shifts else ("input_ids",):
             if not isinstance(values := batch.get(key), torch.Tensor):
                 continue

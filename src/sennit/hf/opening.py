@@ -66,6 +66,11 @@ def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **
     values that override the config's.
     """
     require_count("seed", seed, least=0)
+    if not isinstance(model, str | os.PathLike | transformers.PreTrainedConfig):
+        raise ModelError(
+            f"open_model takes a Hub name, a folder or a config, not a {type(model).__name__}. "
+            "A model that is already built goes straight to parallelize."
+        )
     given = {key: keywords.pop(key) for key in (*HUB_KEYWORDS, *IMPLEMENTATION_KEYWORDS) if key in keywords}
     hub = {key: value for key, value in given.items() if key in HUB_KEYWORDS and value is not None}
     implementations = {key: value for key, value in given.items() if key not in HUB_KEYWORDS and value is not None}
