@@ -12,7 +12,7 @@ from sennit.train.folder import RunFolder
 from sennit.train.run import RANK_MODULES, run_training, under_torchrun
 from sennit.train.settings import Settings, TrainOptions
 
-STEPS = 300
+STEPS = 400
 BATCH = 16
 SEQ_LEN = 128
 PROMPT = "The class "
