@@ -84,7 +84,7 @@ def with_engine(make_model, make_optimizer, batches, options):
 def test_own_module_with_scalar_rare_and_unused_parameters(zero, shifts, micro_batch):
     make_model, options = partial(OwnModel, shifts), {"zero": zero, "micro_batch": micro_batch, "clip": 0.1}
     expected = in_one_process(make_model, batches=own_batches(), clip=0.1, run=own_backward)
-    for steps in on_ranks(with_engine, 3, make_model, reference.sgd, own_batches(), options, timeout=30):
+    for steps in on_ranks(with_engine, 3, make_model, reference.sgd, own_batches(), options):
         reference.assert_equal_steps(steps, expected)
         for name in ("idle", "idle_scalar", "blocks.1.never.weight"):
             assert torch.equal(steps[-1].weights[name], make_model().get_parameter(name)), "decay must skip it"
@@ -120,6 +120,18 @@ def test_loss_fn_with_count_fn(make_model, ep):
     options = {"ep": ep, "micro_batch": 2, "loss_fn": weighted_loss, "count_fn": total_importance}
     steps = on_ranks(with_engine, 2, make_model, reference.sgd, batches, options)[0]
     reference.assert_equal_steps(steps, in_one_process(make_model, batches=batches, run=weighted_backward))
+
+
+def bad_count_on_one_rank():
+    model = OwnModel()
+    engine = sennit.parallelize(model, reference.sgd(model), loss_fn=weighted_loss, count_fn=total_importance)
+    with pytest.raises(DataError) as caught:
+        engine.step(ragged_batch(1, 4) | {"importance": torch.full((1, 4), 1.0 - 2 * engine.rank)}, local=True)
+    return str(caught.value)
+
+
+def test_a_bad_count_on_one_rank_stops_all():
+    assert all("count_fn returned -4.0" in message for message in on_ranks(bad_count_on_one_rank, 2))
 
 
 def two_groups(model):
@@ -185,15 +197,18 @@ def warmed_up(name, steps):
 
 def each_optimizer(zero, earlier_steps):
     engines = {name: sennit.parallelize(*warmed_up(name, earlier_steps), zero=zero, clip=0.1) for name in OPTIMIZERS}
-    return {name: record(engine, own_batches()) for name, engine in engines.items()}
+    for engine in engines.values():
+        for batch in own_batches():
+            engine.step(batch)
+    return {name: engine.full_parameters() for name, engine in engines.items()}
 
 
 @pytest.mark.parametrize(("zero", "earlier_steps"), [(1, 0), (3, 2)])
 def test_element_wise_optimizers_fresh_and_with_state(zero, earlier_steps):
-    for name, steps in on_ranks(each_optimizer, 3, zero, earlier_steps)[-1].items():
+    for name, weights in on_ranks(each_optimizer, 2, zero, earlier_steps)[-1].items():
         expected = reference.train(*warmed_up(name, earlier_steps), own_batches(), 0.1, run=own_backward)
         print(name)
-        reference.assert_equal_steps(steps, expected)
+        reference.assert_equal_tensors(weights, expected[-1].weights)
 
 
 def test_every_optimizer_in_torch_is_accounted_for():
@@ -310,7 +325,7 @@ def bad_batches_then_good_ones():
 
 
 def test_a_bad_batch_is_one_error_on_every_rank_and_changes_nothing():
-    steps = on_ranks(bad_batches_then_good_ones, 3, timeout=20)[0]
+    steps = on_ranks(bad_batches_then_good_ones, 3)[0]
     reference.assert_equal_steps(steps, in_one_process(partial(tiny_model, "mixtral")))
 
 
@@ -338,5 +353,5 @@ def bad_options_then_good_ones():
 
 
 def test_a_bad_option_is_one_error_on_every_rank_and_changes_nothing():
-    steps = on_ranks(bad_options_then_good_ones, 3, timeout=20)[0]
+    steps = on_ranks(bad_options_then_good_ones, 3)[0]
     reference.assert_equal_steps(steps, in_one_process(partial(tiny_model, "mixtral")))

@@ -37,6 +37,9 @@ class Task:
         for name, parameter in self._parameters.items():
             if parameter.kind in named and parameter.default is parameter.empty and name not in batch:
                 raise DataError(f"The model's forward needs {name!r}, and the batch has only {list(batch)}.")
+        if self._count_fn is not None:
+            # A bad count of one rank's own rows has to stop the other ranks too.
+            self.count(batch)
         if self._vocabulary is None:
             return
         for key in ("input_ids", "attention_mask", "labels", "shift_labels"):
