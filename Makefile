@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo lint test test-slow
+.PHONY: setup demo lint test test-slow test-gpu
 
 setup: $(READY)
 
@@ -26,3 +26,6 @@ test: lint
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu

@@ -62,5 +62,5 @@ class _FusedExperts(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             to_hidden, to_sorted = ctx.path.backward(to_output, hidden, shares, first, routes, stacks, recipe)
         to_shares = to_sorted.new_zeros(ctx.shares_shape.numel()).index_copy_(0, slots, to_sorted)
-        to_weights = (sink and sink.total() for sink in temporary)
+        to_weights = [None if sink is None else sink.total() for sink in temporary]
         return to_hidden, to_shares.view(ctx.shares_shape), None, None, None, *to_weights

@@ -56,7 +56,10 @@ class ShardedExperts:
             trip = Trip.plan(choices, self.placement, self.group)
             arrived, shares, slots = trip.out(hidden, shares)
             output = trip.back(self._run_here(arrived, slots, shares, trip.routed))
-        return output.view(hidden_states.shape).to(hidden_states.dtype)
+        if output.shape != hidden_states.shape:
+            # Not a view: FSDP would lose its hook on one if the model then added to it in place.
+            output = output.view(hidden_states.shape).clone()
+        return output.to(hidden_states.dtype)
 
     def _run_here(
         self, hidden: torch.Tensor, slots: torch.Tensor, shares: torch.Tensor, routed: int | None

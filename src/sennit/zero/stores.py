@@ -1,6 +1,6 @@
 """The ways in which a rank keeps one weight and its gradient. Master values and gradient sums are fp32."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -61,7 +61,7 @@ class ShardedStore:
         self.weight = weight
         self.used = False
         self._sharded: Any = weight.installed
-        weight.master = nn.Parameter(self._sharded.detach().to_local(), weight.trainable)
+        weight.master = nn.Parameter(cast(Any, weight.installed).detach().to_local(), weight.trainable)
 
     def watch_gathered(self) -> None:
         """FSDP gives an unused parameter a zero gradient. One process gives it none, and the optimizer skips it."""
