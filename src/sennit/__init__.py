@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sennit.errors import DataError, LayoutError, ModelError, OptionError, RankError, SennitError, StorageError
+from sennit.layout import Layout
 
 if TYPE_CHECKING:
     from sennit.engine import Engine, Report, parallelize
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DataError",
     "Engine",
+    "Layout",
     "LayoutError",
     "ModelError",
     "OptionError",
@@ -25,7 +27,7 @@ __all__ = [
 
 # These need torch, which takes seconds to import. The command line reports a mistake without it.
 _HOMES = {"Engine": "engine", "Report": "engine", "parallelize": "engine", "open_model": "hf.opening"}
-_PUBLIC_MODULES = ("moe",)
+_PUBLIC_MODULES = ("moe", "tensor")
 
 
 def __getattr__(name: str) -> Any:

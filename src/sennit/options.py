@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from sennit.errors import OptionError
 
+AXES = ("pp", "dp", "tp")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -15,16 +17,26 @@ class Options:
 
     ep: int = 1
     """Ranks that share out each layer's experts."""
+    tp: int = 1
+    """Ranks that share out each attention, dense MLP, embedding and head."""
+    pp: int = 1
+    """Ranks that share out the layers, as the stages of a pipeline."""
     zero: Literal[0, 1, 2, 3] = 1
     """0 replicates; 1 shards optimizer state; 2 also gradients; 3 also parameters."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The type of weights and activations in a pass. Master weights and gradient sums stay fp32."""
     micro_batch: int | None = None
-    """Rows in one forward pass. By default a rank's share, or 1 where it is part of the objective."""
+    """Rows in one forward pass. By default a rank's share, cut to fill a pipeline, or 1 where it is part of the objective."""
     clip: float | None = None
     """Limit on the global gradient norm."""
     recompute: bool = False
     """Keep only each block's input, and run the block again in backward."""
+    schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = "1f1b"
+    """The order in which a pipeline runs its micro-batches."""
+    cut: tuple[int, ...] | None = None
+    """The number of layers in each stage. By default as even as can be."""
+    order: tuple[str, ...] = AXES
+    """The axes of the grid of ranks. Neighbouring ranks differ in the last."""
     balance: Literal["model", "none"] = "model"
     """How to keep the experts' load even."""
     balance_weight: float | None = None
@@ -37,7 +49,15 @@ class Options:
                 require_choice(field.name, value, get_args(field.type))
             elif field.type is bool:
                 require_choice(field.name, value, (True, False))
-        require_count("ep", self.ep)
+        for name in ("ep", "tp", "pp"):
+            require_count(name, getattr(self, name))
+        for name, example in (("cut", "[6, 6]"), ("order", repr(AXES))):
+            if isinstance(value := getattr(self, name), list | tuple):
+                object.__setattr__(self, name, tuple(value))
+            elif value is not None or name == "order":
+                raise OptionError(f"{name}={value!r} must be a list, such as {example}.")
+        for layers in self.cut or ():
+            require_count("A stage of cut", layers)
         if self.micro_batch is not None:
             require_count("micro_batch", self.micro_batch)
         if self.clip is not None:

@@ -54,7 +54,7 @@ def parallelize(
     weights = list_weights(model)
     check_model(model, weights, layout)
     by_tensor = {weight.installed: weight for weight in weights}
-    check_optimizer(optimizer, by_tensor, is_split=layout.ranks > 1 and (settings.zero > 0 or settings.ep > 1))
+    check_optimizer(optimizer, by_tensor, is_split=settings.ep * settings.tp > 1 or (layout.dp > 1 and settings.zero > 0))
     if settings.ep > 1 and not find_experts(model):
         raise ModelError(f"ep={settings.ep}, but {type(model).__name__} has no stacked experts. Use ep=1.")
     blocks = [block for block_list in find_block_lists(model) for block in block_list]
@@ -68,7 +68,7 @@ def parallelize(
     if balance is None and settings.balance_weight and world.rank == 0:
         log.warning("balance_weight has no effect: there is no balance term. Turn on output_router_logits for one.")
     vars(model)["_sennit_laid_out"] = True
-    data, expert_group, replicas = (world.split(layout.groups(axis)) for axis in ("dp", "ep", "replica"))
+    data, tensor, expert_group, replicas = (world.split(layout.groups(axis)) for axis in ("dp", "tp", "ep", "replica"))
     for weight in weights:
         weight.replicas = data
     layers = [ShardedExperts(module, expert_group) for module in find_experts(model).values()]

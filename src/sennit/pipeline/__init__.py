@@ -1,0 +1,1 @@
+"""Cuts a model into stages, and runs a schedule over them."""

@@ -1,0 +1,1 @@
+"""Sharded tensors, sub-meshes and tensor parallelism."""
