@@ -28,12 +28,17 @@ class Layout:
         for name in ("ranks", "ep", "tp", "pp"):
             require_count(name, getattr(self, name))
         stage = "ranks" if self.pp == 1 else f"ranks, which each of the {self.pp} stages has"
-        for name, ranks, whose in (("pp", self.ranks, "ranks"), *((n, self.ranks // self.pp, stage) for n in ("tp", "ep"))):
+        for name, ranks, whose in (
+            ("pp", self.ranks, "ranks"),
+            *((n, self.ranks // self.pp, stage) for n in ("tp", "ep")),
+        ):
             if ranks % (degree := getattr(self, name)):
-                raise LayoutError(f"{name}={degree} does not divide {ranks} {whose}. Use {name}={one_of(divisors(ranks))}.")
-        order = tuple(self.order)
+                raise LayoutError(
+                    f"{name}={degree} does not divide {ranks} {whose}. Use {name}={one_of(divisors(ranks))}."
+                )
+        order = tuple(self.order or ())
         needed = [axis for axis in AXES if self.size(axis) > 1]
-        if not set(needed) <= set(order) <= set(AXES) or len(set(order)) < len(order):
+        if not (set(needed) <= set(order) <= set(AXES) and 0 < len(order) == len(set(order))):
             raise LayoutError(
                 f"order={self.order!r} must name each axis that has several ranks once, and may name the others. "
                 f"Use an order of {AXES}."
