@@ -1,0 +1,168 @@
+"""A head's product and its cross-entropy as one function, which holds the logits of only a few tokens at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SLAB = 8192  # Rows of a low-precision weight gradient that exist at once, before they are added in fp32.
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What a model does to its logits: `scale * x`, or with a cap, `cap * tanh(scale * x)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def times(self, factor: float) -> "Squash":
+        return Squash(self.scale * factor) if self.cap is None else Squash(self.scale, self.cap * factor)
+
+    @property
+    def slope_at_zero(self) -> float:
+        return self.scale if self.cap is None else self.scale * self.cap
+
+
+@dataclass(frozen=True)
+class Words:
+    """The part of a vocabulary that a weight has rows for."""
+
+    held: range
+    total: int
+    stack: Callable[[Tensor], Tensor] = lambda tensor: tensor[None]
+    """Gives a tensor as the holder of each part has it: [parts, *shape]."""
+
+    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each id's row, and whether another part has it. An id that no part has stays out of range, and so fails."""
+        elsewhere = ((ids >= 0) & (ids < self.held.start)) | ((ids >= self.held.stop) & (ids < self.total))
+        return (ids - self.held.start).masked_fill(elsewhere, 0), elsewhere
+
+
+def summed_cross_entropy(
+    hidden: Tensor,  # [tokens, hidden]
+    weight: Tensor,  # [held words, hidden]
+    bias: Tensor | None,  # [held words]
+    labels: Tensor,  # [tokens]
+    ignore_index: int,
+    squash: Squash,
+    words: Words,
+) -> Tensor:
+    """The whole vocabulary's loss, in fp32. The gradient of `hidden` is only the held words' share."""
+    counted = labels != ignore_index
+    # On a GPU, finding the counted tokens would make the host wait.
+    if hidden.device.type == "cpu" and not counted.all():
+        hidden, labels, counted = hidden[counted], labels[counted], counted[counted]
+    return FusedLoss.apply(hidden, weight, bias, labels, counted, squash, words, torch.is_grad_enabled())
+
+
+def chunk_length(words: int, width: int) -> int:
+    """Each chunk passes over the whole weight gradient, so it must be long enough to pay for that."""
+    return max(256, width // 2, 2**22 // words)
+
+
+class FusedLoss(torch.autograd.Function):
+    """Forward finds the gradients too, while it has the logits. Backward only scales them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        counted: Tensor,
+        squash: Squash,
+        words: Words,
+        with_gradients: bool,
+    ) -> Tensor:
+        wanted = [with_gradients and needed for needed in ctx.needs_input_grad[:3]]
+        sums = _GradientSums(hidden, weight, wanted) if any(wanted) else None
+        rows, elsewhere = words.locate(labels.masked_fill(~counted, 0)[:, None])  # [tokens, 1]
+        length = chunk_length(words.total, hidden.shape[1])
+        products = hidden.new_empty(min(length, len(hidden)), len(weight))
+        losses = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+        for start in range(0, len(hidden), length):
+            chunk = slice(start, start + length)
+            product = torch.mm(hidden[chunk], weight.T, out=products[: len(hidden) - start])
+            logits, slope = _squashed(product.float(), bias, squash)  # [chunk, held words]
+            top = logits.amax(dim=1, keepdim=True)
+            right = logits.gather(1, rows[chunk]).masked_fill_(elsewhere[chunk], 0)
+            powers = logits.sub_(top).exp_()
+            tops, masses, rights = words.stack(torch.stack([top, powers.sum(dim=1, keepdim=True), right])).unbind(1)
+            highest = tops.amax(dim=0)
+            mass = (masses * (tops - highest).exp()).sum(dim=0)
+            losses[chunk] = highest - rights.sum(dim=0) + mass.log()
+            if sums is not None:
+                lift = counted[chunk, None] * sums.lift
+                errors = powers.mul_((top - highest).exp() / mass * lift)
+                errors.scatter_add_(1, rows[chunk], -lift * ~elsewhere[chunk])
+                sums.add(chunk, errors if slope is None else errors.mul_(slope), product)
+        if sums is not None:
+            ctx.save_for_backward(squash.slope_at_zero / sums.lift, sums.of_hidden, sums.of_weight, sums.of_bias)
+            ctx.dtype = hidden.dtype
+        return losses.masked_fill_(~counted[:, None], 0).sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        factor, *sums = ctx.saved_tensors
+        # A copy would be as large as the weight. But a zero-bubble schedule keeps the graph, and comes here twice.
+        times = Tensor.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
+        gradients = [None if total is None else times(total, upstream * factor).to(ctx.dtype) for total in sums]
+        return *gradients, None, None, None, None, None
+
+
+def _squashed(logits: Tensor, bias: Tensor | None, squash: Squash) -> tuple[Tensor, Tensor | None]:
+    """Works in place. Also gives the slope of the tanh, if there is one."""
+    if bias is not None:
+        logits.add_(bias)
+    if squash.scale != 1:
+        logits.mul_(squash.scale)
+    if squash.cap is None:
+        return logits, None
+    slope = logits.tanh_().square().neg_().add_(1)
+    return logits.mul_(squash.cap), slope
+
+
+class _GradientSums:
+    """The three gradients in fp32, each `lift` times too large.
+
+    The loss scale is not known in forward, and fp16 has no room for a small probability. So the errors are lifted as
+    far as they can be with no product overflowing.
+    """
+
+    def __init__(self, hidden: Tensor, weight: Tensor, wanted: list[bool]) -> None:
+        self._hidden, self._weight = hidden, weight
+        self.of_hidden, self.of_weight, self.of_bias = (
+            hidden.new_zeros(shape, dtype=torch.float32) if is_wanted else None
+            for shape, is_wanted in zip((hidden.shape, weight.shape, weight.shape[:1]), wanted, strict=True)
+        )
+        self.lift = hidden.new_ones((), dtype=torch.float32)
+        if hidden.dtype == torch.float16:
+            # A token's errors add up to at most 2 in size.
+            self.lift = 2**14 / _power_of_two_above(torch.stack(weight.aminmax()).abs().max())
+
+    def add(self, chunk: slice, errors: Tensor, scratch: Tensor) -> None:
+        """`errors` is [chunk, held words] in fp32. `scratch` has that shape in the weight's type."""
+        hidden = self._hidden[chunk]
+        if self.of_bias is not None:
+            self.of_bias += errors.sum(dim=0)
+        errors = scratch.copy_(errors)
+        if self.of_hidden is not None:
+            self.of_hidden[chunk] = errors @ self._weight
+        if self.of_weight is None:
+            return
+        if hidden.dtype == torch.float32:
+            self.of_weight.addmm_(errors.T, hidden)
+            return
+        size = _power_of_two_above(hidden.abs().sum(dim=0, dtype=torch.float32))  # [hidden]
+        shrunk = (hidden / size).to(hidden.dtype)
+        for total, slab in zip(self.of_weight.split(SLAB), errors.T.split(SLAB), strict=True):
+            total.addcmul_(slab @ shrunk, size)
+
+
+def _power_of_two_above(values: Tensor) -> Tensor:
+    """At least 1. Dividing by it rounds nothing."""
+    return values.float().clamp(min=1).log2().ceil().exp2()
