@@ -142,3 +142,16 @@ def largest_tensor(family, tp):
 @pytest.mark.parametrize(("family", "tp"), [("granitemoe", 1), ("gemma2", 2)])
 def test_whole_logits_are_never_made(family, tp):
     assert max(on_ranks(largest_tensor, tp, family, tp)) <= 32 * 32 * 20_000 / 4 / tp
+
+
+def low_precision_step(precision):
+    model = tiny_model("gemma2", **TIED)
+    return record(sennit.parallelize(model, reference.sgd(model), tp=2, precision=precision), [ragged_batch(8, 12)])
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 1e-2)])
+def test_low_precision_is_close_and_the_same_on_each_rank(precision, tolerance):
+    model = tiny_model("gemma2", **TIED)
+    first, second = on_ranks(low_precision_step, 2, precision)
+    reference.assert_equal_steps(first, reference.train(model, reference.sgd(model), [ragged_batch(8, 12)]), tolerance)
+    reference.assert_equal_steps(second, first, tolerance=0)
