@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sennit.layout import even_share
 from sennit.moe.placement import Placement
 from sennit.world import Group
 
@@ -101,3 +102,49 @@ class _Back(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return None, *ctx.trip.send(gradient.index_select(0, ctx.trip.sent))
+
+
+def take_share(
+    group: Group, hidden: torch.Tensor, shares: torch.Tensor, choices: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """This rank's share of tokens that all of `group` hold. The gradients come back whole."""
+    hidden, shares = _TakeShare.apply(group, hidden, shares)
+    return hidden, shares, _own_rows(group, choices)
+
+
+def join_shares(group: Group, rows: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Every rank's results, in order: [tokens, hidden]."""
+    return _JoinShares.apply(group, rows, tokens)
+
+
+def _own_rows(group: Group, rows: torch.Tensor) -> torch.Tensor:
+    own = even_share(len(rows), group.size, group.index)
+    return rows[own.start : own.stop].clone()
+
+
+def _all_rows(group: Group, rows: torch.Tensor, tokens: int) -> torch.Tensor:
+    lengths = [len(even_share(tokens, group.size, index)) for index in range(group.size)]
+    padded = rows if len(rows) == lengths[0] else torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+    return torch.cat([block[:length] for block, length in zip(group.stack(padded), lengths, strict=True)])
+
+
+class _TakeShare(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: Group, hidden: torch.Tensor, shares: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.group, ctx.tokens = group, len(hidden)
+        return _own_rows(group, hidden), _own_rows(group, shares)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *(_all_rows(ctx.group, gradient, ctx.tokens) for gradient in gradients)
+
+
+class _JoinShares(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: Group, rows: torch.Tensor, tokens: int) -> torch.Tensor:
+        ctx.group = group
+        return _all_rows(group, rows, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, _own_rows(ctx.group, gradient), None

@@ -14,7 +14,7 @@ from torch import nn
 from sennit.errors import ModelError
 from sennit.kernels.experts import fused_experts
 from sennit.kernels.parts import GradientSink, Recipe, Stacks, recognise
-from sennit.moe.dispatch import Trip
+from sennit.moe.dispatch import Trip, join_shares, take_share
 from sennit.moe.placement import Placement
 from sennit.world import Group
 
@@ -27,13 +27,17 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
 
 
 class ShardedExperts:
-    """Takes the place of one experts module's `forward`. The caller cuts the weights to `placement`."""
+    """Takes the place of one experts module's `forward`. The caller cuts the weights to `placement`.
 
-    def __init__(self, module: Any, group: Group) -> None:
+    The ranks of `tensor` hold the same tokens. Each takes a share of them to the experts.
+    """
+
+    def __init__(self, module: Any, group: Group, tensor: Group = Group()) -> None:
         if isinstance(module.forward, ShardedExperts):
             raise ModelError(f"This {type(module).__name__} is sharded already. Shard a fresh copy of the model.")
         self.module = module
         self.group = group
+        self.tensor = tensor
         self.placement = Placement.even(len(module.down_proj), group.size)
         up = "gate_up_proj" if module.has_gate else "up_proj"
         self.stack_names = [up, "down_proj", *([f"{up}_bias", "down_proj_bias"] if module.has_bias else [])]
@@ -50,12 +54,17 @@ class ShardedExperts:
         choices = top_k_index.reshape(-1, top_k_index.shape[-1]).long()  # [tokens, k]
         shares = top_k_weights.reshape(choices.shape)
         self.on_choices(choices)
+        tokens = len(choices)
+        if self.tensor.size > 1:
+            hidden, shares, choices = take_share(self.tensor, hidden, shares, choices)
         if self.group.size == 1:
             output = self._run_here(hidden, choices, shares, None)
         else:
             trip = Trip.plan(choices, self.placement, self.group)
             arrived, shares, slots = trip.out(hidden, shares)
             output = trip.back(self._run_here(arrived, slots, shares, trip.routed))
+        if self.tensor.size > 1:
+            output = join_shares(self.tensor, output, tokens)
         if output.shape != hidden_states.shape:
             # Not a view: FSDP would lose its hook on one if the model then added to it in place.
             output = output.view(hidden_states.shape).clone()
