@@ -51,6 +51,11 @@ def column(out, name):
     return [json.loads(line)[name] for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
+def exported_loss(out):
+    ids = AutoTokenizer.from_pretrained(out / "model")(reference_text()[:100], return_tensors="pt").input_ids
+    return AutoModelForCausalLM.from_pretrained(out / "model")(ids, labels=ids).loss.item()
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -64,14 +69,29 @@ def torchrun(arguments):
 def test_a_run_writes_metrics_and_a_model_that_transformers_loads(inputs, finished_run):
     assert column(finished_run, "step") == [1, 2, 3, 4, 5, 6]
     assert min(column(finished_run, "grad_norm") + column(finished_run, "tokens_per_second")) > 0
-    model = AutoModelForCausalLM.from_pretrained(finished_run / "model")
-    ids = AutoTokenizer.from_pretrained(finished_run / "model")(reference_text()[:100], return_tensors="pt").input_ids
-    assert model(ids, labels=ids).loss < 0.9 * column(finished_run, "loss")[0]
+    assert exported_loss(finished_run) < 0.9 * column(finished_run, "loss")[0]
 
 
-def test_its_own_ranks_give_one_processs_losses(inputs, finished_run, tmp_path):
-    assert main(command(inputs, tmp_path, "--nproc", "2", "--ep", "2", "--zero", "3")) == 0
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "--nproc 2 --ep 2 --zero 3",
+        "--nproc 2 --tp 2",
+        "--nproc 4 --pp 2 --tp 2 --ep 2 --schedule gpipe --cut 1,1 --order tp,pp",
+    ],
+)
+def test_its_own_ranks_give_one_processs_losses_and_model(inputs, finished_run, tmp_path, layout):
+    assert main(command(inputs, tmp_path, *layout.split())) == 0
     assert column(tmp_path, "loss") == pytest.approx(column(finished_run, "loss"), rel=1e-3)
+    assert column(tmp_path, "tokens") == column(finished_run, "tokens")
+    assert exported_loss(tmp_path) == pytest.approx(exported_loss(finished_run), rel=1e-3)
+
+
+def test_the_seed_decides_dropout(inputs, finished_run, tmp_path):
+    for run in (1, 2):
+        torch.manual_seed(run)
+        assert main(command(inputs, tmp_path / str(run), "--override", "attention_dropout=0.5")) == 0
+    assert column(tmp_path / "1", "loss") == column(tmp_path / "2", "loss") != column(finished_run, "loss")
 
 
 def test_torchrun_gives_one_processs_losses(inputs, finished_run, tmp_path):
@@ -107,6 +127,9 @@ def test_the_export_is_fp32_unless_another_type_is_asked_for(inputs, finished_ru
     ("flags", "paths", "message"),
     [
         (["--nproc", "2", "--ep", "3"], {}, "ep=3"),
+        (["--nproc", "2", "--pp", "2", "--cut", "2,1"], {}, "Use one like [1, 1]"),
+        (["--nproc", "3", "--pp", "3"], {}, "2 layers are too few"),
+        (["--nproc", "3", "--tp", "3"], {}, "tp=3"),
         (["--nproc", "0"], {}, "nproc=0"),
         (["--zero", "4"], {}, "--zero"),
         (["--export-dtype", "int8"], {}, "--export-dtype"),
@@ -134,6 +157,23 @@ def test_bad_input_gives_one_message_and_spares_the_old_run(inputs, finished_run
     assert told.count("sennit: ") == 1
     assert "Traceback" not in told
     assert contents(finished_run) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--nproc 8 --pp 3", "Use pp=1, 2, 4 or 8."),
+        ("--nproc 4 --pp 2 --tp 4", "Use tp=1 or 2."),
+        ("--tp 0", "tp=0"),
+        ("--nproc 4 --pp 2 --order pp,tp", "must name each axis"),
+        ("--cut 1,one", "'one' must be a whole number"),
+        ("--schedule fast", "zero-bubble"),
+    ],
+)
+def test_a_bad_layout_is_refused_before_ranks_start(inputs, tmp_path, capsys, monkeypatch, flags, message):
+    monkeypatch.delattr("sennit.train.run.run_ranks")
+    assert main(command(inputs, tmp_path, *flags.split())) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_a_run_is_replaced_only_when_asked(inputs, finished_run, tmp_path, capsys):

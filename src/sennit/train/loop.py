@@ -36,11 +36,12 @@ def train_rank(settings: Settings, options: TrainOptions) -> None:
         tokens = tokenize(text, tokenizer, model.get_input_embeddings().weight.shape[0])
     keywords = options.keywords(world.device.type)
     if leads:
-        print(_summary(model, len(tokens), settings, world, keywords["precision"]), flush=True)
+        print(_summary(model, len(tokens), settings, world, keywords), flush=True)
 
     optimizer = build_optimizer(model, settings)
+    # The engine takes the seed of its dropout as it is made.
+    torch.manual_seed(settings.seed)
     engine = sennit.parallelize(model, optimizer, **keywords)
-    torch.manual_seed(settings.seed + world.rank)
     batches = PackedBatches(tokens, settings.batch, settings.seq_len, settings.seed)
     with RunProgress(settings.steps, visible=leads) as progress:
         for step in range(1, settings.steps + 1):
@@ -78,12 +79,14 @@ def _take_step(
     }
 
 
-def _summary(model: torch.nn.Module, tokens: int, settings: Settings, world: World, precision: str) -> str:
+def _summary(model: torch.nn.Module, tokens: int, settings: Settings, world: World, keywords: dict[str, Any]) -> str:
     total = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     epochs = settings.steps * settings.batch * settings.seq_len / tokens
+    layout = sennit.Layout(world.size, tp=keywords["tp"], pp=keywords["pp"])
     return (
         f"Model: {type(model).__name__}, {total:,} parameters, {trainable:,} trainable\n"
         f"Data:  {tokens:,} tokens, {epochs:,.2f} epochs in {settings.steps:,} steps\n"
-        f"Ranks: {world.size} on {world.device.type}, in {precision}"
+        f"Ranks: {world.size} on {world.device.type}, in {keywords['precision']}, "
+        f"with dp={layout.dp}, tp={layout.tp}, pp={layout.pp} and ep={keywords['ep']}"
     )

@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter, Token
 
 from sennit.errors import OptionError
-from sennit.options import Options, require_count, require_number
+from sennit.options import AXES, Options, require_count, require_number
 
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
@@ -88,6 +91,14 @@ class Settings:
         return overrides
 
 
+def _split_at_commas(_: type, tokens: Sequence[Token]) -> tuple[int | str, ...]:
+    items = [item.strip() for token in tokens for item in token.value.split(",")]
+    return tuple(int(item) if item.isdecimal() else item for item in items)
+
+
+WITH_COMMAS = Parameter(converter=_split_at_commas, json_list=False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(Options):
     """The engine's options, with the trainer's defaults."""
@@ -96,6 +107,10 @@ class TrainOptions(Options):
     """The type of weights and activations in a pass. auto is bf16 on CUDA and fp32 on the CPU."""
     clip: float | None = 1.0
     """Limit on the global gradient norm, or none."""
+    cut: Annotated[tuple[int, ...] | None, WITH_COMMAS] = None
+    """The number of layers in each stage, such as 13,11. By default as even as can be."""
+    order: Annotated[tuple[str, ...], WITH_COMMAS] = AXES
+    """The axes of the grid of ranks, such as dp,pp,tp. Neighbouring ranks differ in the last."""
 
     def keywords(self, device_type: str) -> dict[str, Any]:
         """The keywords for `parallelize` on this kind of device."""
