@@ -4,7 +4,6 @@ import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -146,6 +145,7 @@ class _Judge:
         self.calls: dict[str, Call] = {}
         self._callers: dict[str, list[set[str]]] = defaultdict(list)
         """For each run of a module, the roots that were running then."""
+        self._unreached = "a sample batch does not reach it"
         self._watch_a_run()
         for pairing in pairings if guesses_inputs else ():
             width, _ = widths(skeleton.get_submodule(pairing.columns[0]))
@@ -164,14 +164,17 @@ class _Judge:
             module.register_forward_hook(lambda *_, root=root: running.discard(root))
         for path, module in ghost.named_modules():
             module.register_forward_pre_hook(lambda *_, path=path: self._callers[path].append(set(running)))
-        # The inputs are a guess, which a model may reject in any way. What it did not reach then stays whole.
-        with suppress(Exception), torch.no_grad(), skipping_products():
-            ghost(**example_inputs(ghost))
+        try:
+            with torch.no_grad(), skipping_products():
+                ghost(**example_inputs(ghost))
+        except Exception as error:
+            # The inputs are a guess, which a model may reject in any way. What it did not reach then stays whole.
+            self._unreached += f" ({error!r})"
 
     def decide(self, pairing: Pairing) -> Split:
         root = pairing.root
         if root not in self.calls:
-            raise Mismatch("a sample batch does not reach it")
+            raise Mismatch(self._unreached)
         if any(is_within(path, root) for path in self._experts):
             raise Mismatch("its layers have no module of their own, apart from the experts")
         key = self._signature(pairing)

@@ -19,6 +19,7 @@ from sennit.moe.placement import Placement
 from sennit.world import Group
 
 Block = TypeVar("Block", bound=nn.Module)
+ALONE = Group()
 
 
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:
@@ -32,7 +33,7 @@ class ShardedExperts:
     The ranks of `tensor` hold the same tokens. Each takes a share of them to the experts.
     """
 
-    def __init__(self, module: Any, group: Group, tensor: Group = Group()) -> None:
+    def __init__(self, module: Any, group: Group, tensor: Group = ALONE) -> None:
         if isinstance(module.forward, ShardedExperts):
             raise ModelError(f"This {type(module).__name__} is sharded already. Shard a fresh copy of the model.")
         self.module = module

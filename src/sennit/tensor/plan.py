@@ -72,7 +72,7 @@ def pair_by_user_plan(model: nn.Module, plan: Mapping[str, str]) -> list[Pairing
     example = "{'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}"
     if not isinstance(plan, Mapping) or not all(isinstance(pattern, str) for pattern in plan):
         raise OptionError(f"tp_plan={plan!r} does not map module names to styles. Pass one like {example}.")
-    named = {}
+    named: dict[str, nn.Module] = {}
     for pattern, style in plan.items():
         if style not in STYLES:
             raise OptionError(f"tp_plan gives {pattern!r} the style {style!r}. Use 'colwise' or 'rowwise'.")
