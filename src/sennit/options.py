@@ -65,6 +65,13 @@ class Options:
         if self.balance_weight is not None:
             require_number("balance_weight", self.balance_weight, allow_zero=True)
 
+    @property
+    def stages(self) -> int:
+        """The interleaved schedule gives each rank two stages, or as many as `cut` has for it."""
+        if self.schedule != "interleaved" or self.pp == 1:
+            return self.pp
+        return self.pp * max(2, len(self.cut or ()) // self.pp)
+
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
         refuse_unknown(keywords, [field.name for field in fields(cls)], "option")

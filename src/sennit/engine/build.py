@@ -2,15 +2,21 @@
 
 import logging
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from sennit.engine.batch import Batch
 from sennit.engine.engine import Engine
+from sennit.engine.head import Vocabulary
 from sennit.engine.loading import Loader
 from sennit.engine.parts import Parts
 from sennit.engine.passes import Passes, Randomness, Root
+from sennit.engine.runners import PipelineRunner, Runner
+from sennit.engine.splitting import apply_splits, plan_splits
+from sennit.engine.staging import Probe, Staging
 from sennit.engine.structure import check_model, find_block_lists, recompute_in_backward
 from sennit.engine.task import CountFunction, LossFunction, Task
 from sennit.errors import ModelError, OptionError
@@ -20,6 +26,7 @@ from sennit.layout import Layout
 from sennit.moe.balance import RoutingWatch
 from sennit.moe.sharded import ShardedExperts, find_experts
 from sennit.options import Options
+from sennit.pipeline.schedule import Scheduler
 from sennit.weights import Weight, list_weights, skeleton_of
 from sennit.world import Group, World
 from sennit.zero.optimizer import check_optimizer, rebind
@@ -36,12 +43,15 @@ def parallelize(
     *,
     loss_fn: LossFunction | None = None,
     count_fn: CountFunction | None = None,
+    tp_plan: Mapping[str, str] | None = None,
+    example: Batch | None = None,
     **options: Any,
 ) -> Engine:
     """Lays out `model` over all ranks and rebinds `optimizer`, both in place. See `Options` for the options.
 
     `loss_fn(output, micro_batch)` gives a summed loss, and `count_fn(batch)` what to divide the batch's sum by. The
-    defaults are the model's own loss, and the number of label tokens.
+    defaults are the model's own loss, and the number of label tokens. `tp_plan` says how to split a model of one's
+    own, and `example` is a small batch to trace it with, where its stages cannot be found without one.
     """
     settings = Options.from_keywords(options)
     layout = Layout.of(World.expected_size(), settings)
@@ -54,14 +64,19 @@ def parallelize(
     weights = list_weights(model)
     check_model(model, weights, layout)
     by_tensor = {weight.installed: weight for weight in weights}
-    check_optimizer(optimizer, by_tensor, is_split=settings.ep * settings.tp > 1 or (layout.dp > 1 and settings.zero > 0))
+    check_optimizer(
+        optimizer, by_tensor, is_split=settings.ep * settings.tp > 1 or (layout.dp > 1 and settings.zero > 0)
+    )
     if settings.ep > 1 and not find_experts(model):
         raise ModelError(f"ep={settings.ep}, but {type(model).__name__} has no stacked experts. Use ep=1.")
     blocks = [block for block_list in find_block_lists(model) for block in block_list]
     if settings.recompute and not blocks:
         raise ModelError("recompute=True, but the model has no blocks. Keep its layers in an nn.ModuleList.")
     balance = traits.family_balance(model) if settings.balance == "model" else None
+    splits = plan_splits(model, settings.tp, tp_plan)
     task, loader, skeleton = Task(model, loss_fn, count_fn), Loader(model, weights), skeleton_of(model)
+    inputs = None if example is None else task.inputs(example, with_loss=True)
+    staging = Staging(skeleton, settings, inputs) if settings.pp > 1 else None
 
     world = World.join()
     seed = _agree(world, settings, weights)
@@ -71,13 +86,20 @@ def parallelize(
     data, tensor, expert_group, replicas = (world.split(layout.groups(axis)) for axis in ("dp", "tp", "ep", "replica"))
     for weight in weights:
         weight.replicas = data
-    layers = [ShardedExperts(module, expert_group) for module in find_experts(model).values()]
+    if staging:
+        staging.place(weights, layout, world)
+    layers = [ShardedExperts(module, expert_group, tensor) for module in find_experts(model).values()]
     stacks = _place_experts(layers, weights, replicas)
+    vocabulary = Vocabulary(model, weights, tensor)
+    apply_splits(splits, model, [w for w in weights if w not in stacks and w not in vocabulary.weights], tensor, world)
     if traits.take_over_recomputation(model) or settings.recompute:
         for block in blocks:
             recompute_in_backward(block)
 
     root, dtype = Root(model), DTYPES[settings.precision]
+    if staging:
+        staging.fill_in(weights, world.device, dtype)
+        blocks = staging.running_on(layout.stage(world.rank), model, blocks)
     # A model of one's own may skip a block on some ranks. As one unit it stays safe, where the stage allows that.
     dense_units = blocks if settings.zero >= 2 or traits.inner_stock_models(model) else []
     units = [*((layer.module, replicas) for layer in layers), *((block, data) for block in dense_units), (root, data)]
@@ -92,11 +114,18 @@ def parallelize(
     if balance_weight is None:
         balance_weight = traits.configured_balance_weight(model) or 0.0
     watch = RoutingWatch(layers, traits.find_routers(model) if balance else [])
-    passes = Passes(root, task, watch, balance, balance_weight, Randomness(seed, world.device), world.device, dtype)
+    passes = Passes(
+        root, task, vocabulary, watch, balance, balance_weight, Randomness(seed, world.device), world.device, dtype
+    )
     updater = Updater(weights, storage, optimizer, settings.clip, LossScale.for_precision(settings.precision))
     # A balance term depends on which rows share a micro-batch, so that must not follow the layout.
     micro_batch = settings.micro_batch or (1 if balance else None)
-    return Engine(Parts(world, data, skeleton, weights, storage, updater, passes, micro_batch))
+    runner = Runner(passes, storage)
+    if staging:
+        sinks = [sink for layer in layers for sink in layer.sinks.values()]
+        scheduler = Scheduler(settings.schedule, world.split(layout.groups("pp")), world.device, sinks)
+        runner = PipelineRunner(passes, storage, world, staging, Probe(skeleton, world.device, dtype), scheduler)
+    return Engine(Parts(layout, world, data, tensor, skeleton, weights, storage, updater, passes, runner, micro_batch))
 
 
 def _agree(world: World, settings: Options, weights: list[Weight]) -> int:

@@ -15,8 +15,9 @@ from sennit.engine.batch import Batch, Cutter, Share, count_rows, padding_mask
 from sennit.engine.parts import Parts
 from sennit.engine.passes import Tally
 from sennit.engine.report import Report, merge
-from sennit.errors import DataError
+from sennit.errors import DataError, LayoutError
 from sennit.hf.export import export_model
+from sennit.layout import Layout
 
 
 class Engine:
@@ -24,13 +25,17 @@ class Engine:
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._cutter = Cutter(parts.world, parts.data, parts.micro_batch, parts.passes.task.check)
+        self._cutter = Cutter(parts.world, parts.data, parts.layout.pp, parts.micro_batch, parts.passes.task.check)
         self._since_update: Report | None = None
         self._by_hand: Tally | None = None
 
     @property
     def model(self) -> nn.Module:
         return self._parts.passes.root.model
+
+    @property
+    def layout(self) -> Layout:
+        return self._parts.layout
 
     @property
     def device(self) -> torch.device:
@@ -61,7 +66,7 @@ class Engine:
     def forward_backward(self, batch: Batch, *, local: bool = False) -> Report:
         """Adds the batch's gradients to those since the last update. With `local`, it is this rank's own rows."""
         tally = self._forward_backward(batch, local)
-        report = self._report(tally, self._sum(tally.losses, tally.counts))
+        report = self._report(tally, self._sum(*self._numbers(tally)))
         self._since_update = merge(self._since_update, report)
         return report
 
@@ -79,14 +84,16 @@ class Engine:
         if row is None:
             raise DataError("The batch has no rows, so there is nothing to predict.")
         tally = self._parts.passes.new_tally(self._cutter.cut(batch, False, row, 0))
+        tally.predicting = True
         with self._evaluating():
-            for micro in tally.share.micro_batches:
-                self._parts.passes.predict(micro, tally)
+            self._parts.runner.run(tally)
         outputs = {n: output for part in self._parts.world.gather_objects(tally.outputs) for n, output in part.items()}
         return torch.cat([outputs[number] for number in sorted(outputs)])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model on this rank's own data, for a hand-written loop."""
+        if self.layout.pp > 1:
+            raise LayoutError(f"With pp={self.layout.pp} no rank has the whole model to call. Use step, or pp=1.")
         passes = self._parts.passes
         args, kwargs = passes.to_model((args, kwargs))
         with passes.randomness.of(self.data_rank), passes.watch.watching(padding_mask(kwargs)) as routing:
@@ -145,28 +152,24 @@ class Engine:
         task.shifts = losses[0] == losses[1]
 
     def _forward_backward(self, batch: Batch, local: bool) -> Tally:
-        passes, storage = self._parts.passes, self._parts.storage
+        passes = self._parts.passes
         tally = passes.new_tally(self._share(batch, local))
         with torch.enable_grad():
-            for micro in tally.share.micro_batches:
-                objective = passes.objective(micro, tally)
-                storage.before_backward(is_last=micro is tally.share.micro_batches[-1])
-                (objective * self.loss_scale).backward()
+            self._parts.runner.run(tally, self.loss_scale)
         passes.randomness.rounds += 1
         return tally
 
     def _evaluate(self, share: Share) -> Report:
         tally = self._parts.passes.new_tally(share)
         with self._evaluating():
-            for micro in share.micro_batches:
-                self._parts.passes.objective(micro, tally)
-        return self._report(tally, self._sum(tally.losses, tally.counts))
+            self._parts.runner.run(tally)
+        return self._report(tally, self._sum(*self._numbers(tally)))
 
     def _update(self, tally: Tally | None) -> Report:
         survey = self._parts.updater.survey()
         tallies = [each for each in (tally, self._by_hand) if each is not None]
         # All of a step's numbers travel in one collective.
-        survey, *sums = self._sum(survey, *(part for each in tallies for part in (each.losses, each.counts)))
+        survey, *sums = self._sum(survey, *(part for each in tallies for part in self._numbers(each)))
         report = self._since_update
         for place, each in enumerate(tallies):
             report = merge(report, self._report(each, sums[2 * place : 2 * place + 2]))
@@ -177,6 +180,12 @@ class Engine:
     def _hand_tally(self) -> Tally:
         self._by_hand = self._by_hand or self._parts.passes.new_tally(Share([], 0, 0))
         return self._by_hand
+
+    def _numbers(self, tally: Tally) -> tuple[torch.Tensor, torch.Tensor]:
+        # TP ranks have seen the same tokens, so one speaks for all.
+        if self._parts.tensor.index > 0:
+            return torch.zeros_like(tally.losses), torch.zeros_like(tally.counts)
+        return tally.losses, tally.counts
 
     def _sum(self, *vectors: torch.Tensor) -> list[torch.Tensor]:
         joined = torch.cat([vector.to(self.device, torch.float64) for vector in vectors])

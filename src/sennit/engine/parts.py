@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from sennit.engine.passes import Passes
+from sennit.engine.runners import Runner
+from sennit.layout import Layout
 from sennit.weights import Weight
 from sennit.world import Group, World
 from sennit.zero.storage import Storage
@@ -13,13 +15,17 @@ from sennit.zero.update import Updater
 
 @dataclass
 class Parts:
+    layout: Layout
     world: World
     data: Group
     """The ranks that do the same work as this one, on other rows."""
+    tensor: Group
+    """The ranks that share this one's rows and layers."""
     skeleton: nn.Module
     """The unmodified model, without values."""
     weights: list[Weight]
     storage: Storage
     updater: Updater
     passes: Passes
+    runner: Runner
     micro_batch: int | None

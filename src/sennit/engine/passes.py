@@ -2,17 +2,21 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from sennit.engine.batch import MicroBatch, Share, count_tokens, padding_mask
+from sennit.engine.batch import Batch, MicroBatch, Share, count_tokens, padding_mask
+from sennit.engine.head import Vocabulary
 from sennit.engine.task import Task, first_output
+from sennit.errors import SennitError
 from sennit.moe.balance import PooledBalance, RoutingWatch
+from sennit.pipeline.visit import Visit
 
 
 class Root(nn.Module):
@@ -33,6 +37,8 @@ class Tally:
     share: Share
     losses: torch.Tensor  # [2]: task, balance
     counts: torch.Tensor  # [all layers' experts]
+    predicting: bool = False
+    """Whether the passes keep their outputs, in place of a loss."""
     outputs: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
@@ -58,6 +64,7 @@ class Randomness:
 class Passes:
     root: Root
     task: Task
+    vocabulary: Vocabulary
     watch: RoutingWatch
     balance: PooledBalance | None
     balance_weight: float
@@ -78,28 +85,40 @@ class Passes:
 
         return tree_map_only(torch.Tensor, cast, self.to_device(values))
 
-    def objective(self, micro: MicroBatch, tally: Tally) -> torch.Tensor:
-        """This micro-batch's part of the whole batch's objective."""
-        return self.root(lambda: self._objective(micro, tally))
+    def no_sums(self) -> torch.Tensor:
+        return torch.zeros(self.balance.width if self.balance else 1, device=self.device)
 
-    def _objective(self, micro: MicroBatch, tally: Tally) -> torch.Tensor:
-        batch, weight = self.to_device(dict(micro.inputs)), 0 if micro.is_filler else 1
-        with self.randomness.of(micro.number), self.watch.watching(padding_mask(batch)) as routing:
-            output = self.root.model(**self.to_model(self.task.inputs(batch, with_loss=True)))
-            objective = self.task.summed_loss(output, batch) * (weight / (tally.share.count or 1))
-        tally.losses[0] += objective.detach()
+    def forward(self, micro: MicroBatch, tally: Tally, visit: Visit) -> Any:
+        """This micro-batch's part of the whole batch's objective or, before the last stage, the tensors to send on."""
+        return self.root(lambda: self._forward(micro, tally, visit))
+
+    def _forward(self, micro: MicroBatch, tally: Tally, visit: Visit) -> Any:
+        batch, seeding = self.to_device(dict(micro.inputs)), partial(self.randomness.of, micro.number)
+        inputs = self.to_model(self.task.inputs(batch, with_loss=not tally.predicting))
+        fusing = self.vocabulary.fusing() if self.task.uses_own_loss and not tally.predicting else nullcontext()
+        with seeding(), self.watch.watching(padding_mask(batch)) as routing, fusing:
+            output = visit.run(lambda: self.root.model(**inputs), seeding)
+            loss = self._task_loss(output, batch, micro, tally, visit) if visit.is_last else None
         if not micro.is_filler:
             self.watch.add_counts(routing, tally.counts)
-        if self.balance is not None and routing.logits:
-            term = self.balance.term(torch.stack(self.balance.sums(routing)).sum(dim=0))
-            term = term * (weight * count_tokens(micro.inputs) / (tally.share.tokens or 1))
+        sums = torch.stack([visit.carried, *(self.balance.sums(routing) if self.balance else ())]).sum(dim=0)
+        if loss is None:
+            return sums, *visit.sent
+        weight = 0 if micro.is_filler else 1
+        objective = loss * (weight / (tally.share.count or 1))
+        tally.losses[0] += objective.detach()
+        if self.balance is not None:
+            term = self.balance.term(sums) * (weight * count_tokens(micro.inputs) / (tally.share.tokens or 1))
             tally.losses[1] += term.detach()
             objective = objective + self.balance_weight * term
         return objective
 
-    def predict(self, micro: MicroBatch, tally: Tally) -> None:
-        inputs = self.to_model(self.task.inputs(micro.inputs, with_loss=False))
-        with self.randomness.of(micro.number):
-            output = first_output(self.root(lambda: self.root.model(**inputs)))
-        if not micro.is_filler:
-            tally.outputs[micro.number] = output.cpu().clone()
+    def _task_loss(self, output: Any, batch: Batch, micro: MicroBatch, tally: Tally, visit: Visit) -> torch.Tensor:
+        try:
+            if not tally.predicting:
+                return self.task.summed_loss(output, batch)
+            if not micro.is_filler:
+                tally.outputs[micro.number] = first_output(output).cpu().clone()
+        except SennitError as error:
+            visit.fail(error)
+        return visit.carried.sum() * 0

@@ -24,6 +24,7 @@ class Task:
             if function is not None and not callable(function):
                 raise OptionError(f"{name}={function!r} cannot be called. Pass a function, or leave it out.")
         self._loss_fn, self._count_fn = loss_fn, count_fn
+        self.uses_own_loss = loss_fn is None
         self._accepted = traits.accepted_inputs(model)
         self._keywords = traits.training_keywords(model)
         self._vocabulary = traits.vocabulary_size(model)

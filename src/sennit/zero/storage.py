@@ -38,6 +38,8 @@ class Storage:
                 self._keep_local(weight)
         for module, group in units:
             mine = [weight for weight in weights_in(module, waiting) if weight.replicas is group]
+            # A module that several blocks share has to be whole for all of them.
+            mine = [weight for weight in mine if len(weight.names) == 1 or module is units[-1][0]]
             # FSDP wants one root above all units, even a root with no weights of its own.
             if mine or (self._units and module is units[-1][0]):
                 self._shard(module, mine, group if mine else self._last_group)

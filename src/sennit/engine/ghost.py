@@ -1,0 +1,59 @@
+"""A copy of a model that can be run for its structure and shapes, at almost no cost in memory or time."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from sennit.hf import traits
+from sennit.moe.sharded import find_experts
+
+aten = torch.ops.aten
+PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.embedding}
+
+
+def ghost_of(skeleton: nn.Module, device: torch.device, dtype: torch.dtype = torch.float32) -> nn.Module:
+    """Each parameter is one zero, expanded to its shape. The experts hand their input on."""
+    values: dict[int, Any] = {
+        id(parameter): nn.Parameter(
+            torch.zeros((), dtype=dtype, device=device).expand(parameter.shape), parameter.requires_grad
+        )
+        for parameter in skeleton.parameters()
+    }
+    for buffer in skeleton.buffers():
+        values[id(buffer)] = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device, copy=True)
+    ghost = copy.deepcopy(skeleton, values)
+    for experts in find_experts(ghost).values():
+        experts.forward = lambda hidden_states, *_, **__: hidden_states.clone()
+    traits.take_over_recomputation(ghost)
+    return ghost
+
+
+class _SkipProducts(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket not in PRODUCTS:
+            return func(*args, **kwargs or {})
+        shape = func(*tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="meta"), args), **kwargs or {})
+        return torch.zeros_like(shape, device=args[0].device)
+
+
+def skipping_products() -> TorchDispatchMode:
+    """Within it, matrix products and embeddings give zeros."""
+    return _SkipProducts()
+
+
+def example_inputs(model: nn.Module) -> dict[str, Any]:
+    """A guess at a small batch: token ids for a model with an embedding, else rows for its first linear layer."""
+    ids = torch.ones(2, 4, dtype=torch.int64)
+    if traits.stock_model(model) is not None:
+        return {"input_ids": ids, **traits.training_keywords(model)}
+    first = next((module for module in model.modules() if isinstance(module, nn.Embedding | nn.Linear)), None)
+    parameters = inspect.signature(model.forward).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names = [p.name for p in named[:1]] or ["input_ids"]
+    inputs = {names[0]: torch.ones(2, 4, first.in_features) if isinstance(first, nn.Linear) else ids}
+    return inputs | {p.name: ids for p in named[1:] if p.default is p.empty}
