@@ -1,5 +1,7 @@
 """Fine-tunes a real 1.3B-parameter MoE model, and has stock transformers judge the export."""
 
+import json
+import shutil
 import subprocess
 import sys
 
@@ -15,6 +17,8 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SEQ_LEN = 128
 # AdamW over all of the model does not fit in 24 GiB.
 RECIPE = ["--steps", "8", "--batch", "4", "--seq-len", str(SEQ_LEN), "--lr", "1e-4", "--trainable", r"layers\.2[23]\."]
+# Layer 11 ends the first of two stages, so gradients must cross the cut.
+SHORT_RECIPE = ["--steps", "3", "--batch", "2", "--seq-len", "64", "--lr", "1e-4", "--trainable", r"layers\.(11|23)\."]
 TEXT = reference_text()[:8000]
 
 
@@ -26,12 +30,12 @@ def stock_loss(name_or_folder):
         return model(rows, labels=rows).loss.item()
 
 
-def fine_tune(folder, *layout):
-    """Runs the recipe with these layout flags, and returns the export's folder."""
+def fine_tune(folder, *flags):
+    """Trains with these flags, and returns the export's folder."""
     data, out = folder / "text.txt", folder / "run"
     data.write_text(TEXT, encoding="utf-8")
     train = [sys.executable, "-m", "sennit", "train", GRANITE, data, "--out", out]
-    subprocess.run([*train, *RECIPE, *layout], check=True, timeout=1200)
+    subprocess.run([*train, *flags], check=True, timeout=1200)
     return out / "model"
 
 
@@ -42,6 +46,25 @@ def original_loss():
 
 @pytest.mark.parametrize("layout", ["--nproc 2 --ep 2"])
 def test_fine_tuning_lowers_the_loss_by_a_tenth(layout, original_loss, tmp_path):
-    tuned_loss = stock_loss(fine_tune(tmp_path, *layout.split()))
+    tuned_loss = stock_loss(fine_tune(tmp_path, *RECIPE, *layout.split()))
     print(f"Loss under stock transformers: {original_loss:.3f} before, {tuned_loss:.3f} after")
     assert tuned_loss <= 0.9 * original_loss
+
+
+def short_runs_losses(folder, degree):
+    export = fine_tune(folder, *SHORT_RECIPE, "--nproc", "2", degree, "2", "--export-dtype", "bf16")
+    shutil.rmtree(export)  # It takes gigabytes.
+    return [json.loads(line)["loss"] for line in (export.parent / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def expert_parallel_losses(tmp_path_factory):
+    return short_runs_losses(tmp_path_factory.mktemp("ep"), "--ep")
+
+
+@pytest.mark.parametrize("degree", ["--tp", "--pp"])
+def test_the_layout_does_not_change_the_losses(degree, expert_parallel_losses, tmp_path):
+    losses = short_runs_losses(tmp_path, degree)
+    print(f"Losses with {degree} 2: {losses}, and with --ep 2: {expert_parallel_losses}")
+    assert len(losses) == 3
+    assert losses == pytest.approx(expert_parallel_losses, abs=1e-3)
