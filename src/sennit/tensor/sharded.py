@@ -51,7 +51,7 @@ def shard(tensor: torch.Tensor, mesh: DeviceMesh, /, **dims: int) -> DTensor:
     if isinstance(tensor, DTensor):
         return require_on(mesh, tensor).redistribute(mesh, placements)
     # A copy, because the first rank's values are broadcast into it.
-    return distribute_tensor(tensor.detach().clone(), mesh, placements).requires_grad_(tensor.requires_grad)
+    return distribute_tensor(tensor.detach().clone().requires_grad_(tensor.requires_grad), mesh, placements)
 
 
 def sharded_dims(tensor: DTensor) -> dict[str, int]:
