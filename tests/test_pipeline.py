@@ -226,7 +226,7 @@ class NeedsImages(Tangled):
         (deep("llama", 1), {}, sennit.LayoutError, "1 layers are too few for 2 stages"),
         (deep("llama", 3), {"schedule": "interleaved"}, sennit.LayoutError, "too few for 4 stages"),
         (deep("llama"), {"cut": [1, 2]}, sennit.LayoutError, r"4 in all. Use one like \[2, 2\]"),
-        (partial(Tangled, True), {"cut": [2, 2]}, sennit.ModelError, "layers.1 hands a tensor to layers.2.*at layer 1,"),
+        (partial(Tangled, True), {"cut": [2, 2]}, sennit.ModelError, "layers.1 hands a tensor to layers.2.*layer 1,"),
         (partial(Tangled, loops=2), {}, sennit.ModelError, "layers.0 runs more than once"),
         (NeedsImages, {}, sennit.ModelError, "example="),
         (partial(nn.Linear, 2, 2), {}, sennit.ModelError, "no list of layers"),

@@ -26,7 +26,7 @@ class Options:
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The type of weights and activations in a pass. Master weights and gradient sums stay fp32."""
     micro_batch: int | None = None
-    """Rows in one forward pass. By default a rank's share, cut to fill a pipeline, or 1 where it is part of the objective."""
+    """Rows in one forward pass. By default a rank's share, cut to fill a pipeline; 1 if part of the objective."""
     clip: float | None = None
     """Limit on the global gradient norm."""
     recompute: bool = False
