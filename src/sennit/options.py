@@ -37,10 +37,14 @@ class Options:
     """The number of layers in each stage. By default as even as can be."""
     order: tuple[str, ...] = AXES
     """The axes of the grid of ranks. Neighbouring ranks differ in the last."""
-    balance: Literal["model", "none"] = "model"
+    balance: Literal["model", "layer", "bias", "none"] = "model"
     """How to keep the experts' load even."""
     balance_weight: float | None = None
-    """Weight of the balance term. By default the model config's."""
+    """Weight of the balance term. By default the model config's, or 0.01 for "layer" if that has none."""
+    bias_rate: float = 1e-3
+    """How far balance="bias" moves a selection bias in a step."""
+    z_weight: float = 0.0
+    """Weight of the routers' z-loss, which keeps their logits small."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -62,6 +66,8 @@ class Options:
             require_count("micro_batch", self.micro_batch)
         if self.clip is not None:
             require_number("clip", self.clip)
+        require_number("bias_rate", self.bias_rate)
+        require_number("z_weight", self.z_weight, allow_zero=True)
         if self.balance_weight is not None:
             require_number("balance_weight", self.balance_weight, allow_zero=True)
 

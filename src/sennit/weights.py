@@ -25,6 +25,8 @@ class Weight:
     trainable: bool
     region: Region
     """The part that this rank stores."""
+    keeps_digits: bool = False
+    """Whether it is whole and fp32 in every layout, precision and export, as a router's selection bias must be."""
     held: bool = True
     owned: bool = True
     """Of the ranks that store an element, exactly one owns it: it counts in the norm, and is exported, from there."""

@@ -112,6 +112,17 @@ class World:
             raise next(error for error in self.gather_objects(failure) if error is not None)
 
 
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Random numbers in the body follow from `seed`. Afterwards the generators are as they were."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] if on_gpu else []):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
 def _choose_device() -> torch.device:
     if not torch.cuda.is_available() or (dist.is_initialized() and "nccl" not in dist.get_backend_config()):
         return torch.device("cpu")

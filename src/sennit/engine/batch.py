@@ -85,7 +85,7 @@ class Cutter:
     def __init__(
         self, world: World, data: Group, stages: int, micro_batch: int | None, check: Callable[[Batch], None]
     ) -> None:
-        self._world, self._data, self._micro_batch, self._check = world, data, micro_batch, check
+        self._world, self._data, self.micro_batch, self._check = world, data, micro_batch, check
         # Twice as many micro-batches as stages keep a pipeline busy for two thirds of a step, or more.
         self._wanted = 2 * stages if stages > 1 else 1
 
@@ -120,7 +120,7 @@ class Cutter:
         if row is None:
             return Share([], 0, 0)
         rows, ranks = count_rows(batch), 1 if local else self._data.size
-        size = self._micro_batch or max(1, -(-rows // (ranks * self._wanted)))
+        size = self.micro_batch or max(1, -(-rows // (ranks * self._wanted)))
         pieces, tokens = -(-rows // size), count_tokens(batch) if rows else 0
         if local:
             totals = torch.tensor([pieces, count, tokens], dtype=torch.float64, device=self._world.device)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from sennit.engine.balancing import Balancing
 from sennit.engine.batch import Batch
 from sennit.engine.engine import Engine
+from sennit.engine.experts import Experts, expert_layouts
 from sennit.engine.head import Vocabulary
 from sennit.engine.loading import Loader
 from sennit.engine.parts import Parts
@@ -21,17 +23,14 @@ from sennit.engine.structure import check_model, find_block_lists, recompute_in_
 from sennit.engine.task import CountFunction, LossFunction, Task
 from sennit.errors import ModelError, OptionError
 from sennit.hf import traits
-from sennit.kernels.parts import GradientSink
 from sennit.layout import Layout
-from sennit.moe.balance import RoutingWatch
-from sennit.moe.sharded import ShardedExperts, find_experts
+from sennit.moe.watch import RoutingWatch
 from sennit.options import Options
 from sennit.pipeline.schedule import Scheduler
 from sennit.weights import Weight, list_weights, skeleton_of
-from sennit.world import Group, World
+from sennit.world import World
 from sennit.zero.optimizer import check_optimizer, rebind
 from sennit.zero.storage import DTYPES, Storage
-from sennit.zero.stores import LocalStore
 from sennit.zero.update import LossScale, Updater
 
 log = logging.getLogger("sennit")
@@ -67,12 +66,11 @@ def parallelize(
     check_optimizer(
         optimizer, by_tensor, is_split=settings.ep * settings.tp > 1 or (layout.dp > 1 and settings.zero > 0)
     )
-    if settings.ep > 1 and not find_experts(model):
-        raise ModelError(f"ep={settings.ep}, but {type(model).__name__} has no stacked experts. Use ep=1.")
+    layouts = expert_layouts(model, layout)
     blocks = [block for block_list in find_block_lists(model) for block in block_list]
     if settings.recompute and not blocks:
         raise ModelError("recompute=True, but the model has no blocks. Keep its layers in an nn.ModuleList.")
-    balance = traits.family_balance(model) if settings.balance == "model" else None
+    balancing = Balancing(model, weights, settings)
     splits = plan_splits(model, settings.tp, tp_plan)
     task, loader, skeleton = Task(model, loss_fn, count_fn), Loader(model, weights), skeleton_of(model)
     inputs = None if example is None else task.inputs(example, with_loss=True)
@@ -80,18 +78,18 @@ def parallelize(
 
     world = World.join()
     seed = _agree(world, settings, weights)
-    if balance is None and settings.balance_weight and world.rank == 0:
-        log.warning("balance_weight has no effect: there is no balance term. Turn on output_router_logits for one.")
+    if not balancing.has_balance_term and settings.balance_weight and world.rank == 0:
+        log.warning("balance_weight has no effect: there is no balance term. Use balance='layer' for one.")
     vars(model)["_sennit_laid_out"] = True
-    data, tensor, expert_group, replicas = (world.split(layout.groups(axis)) for axis in ("dp", "tp", "ep", "replica"))
+    data, tensor = (world.split(layout.groups(axis)) for axis in ("dp", "tp"))
     for weight in weights:
         weight.replicas = data
     if staging:
         staging.place(weights, layout, world)
-    layers = [ShardedExperts(module, expert_group, tensor) for module in find_experts(model).values()]
-    stacks = _place_experts(layers, weights, replicas)
+    experts = Experts(model, weights, layouts, world, tensor)
     vocabulary = Vocabulary(model, weights, tensor)
-    apply_splits(splits, model, [w for w in weights if w not in stacks and w not in vocabulary.weights], tensor, world)
+    placed = experts.weights | vocabulary.weights
+    apply_splits(splits, model, [weight for weight in weights if weight not in placed], tensor, world)
     if traits.take_over_recomputation(model) or settings.recompute:
         for block in blocks:
             recompute_in_backward(block)
@@ -102,30 +100,26 @@ def parallelize(
         blocks = staging.running_on(layout.stage(world.rank), model, blocks)
     # A model of one's own may skip a block on some ranks. As one unit it stays safe, where the stage allows that.
     dense_units = blocks if settings.zero >= 2 or traits.inner_stock_models(model) else []
-    units = [*((layer.module, replicas) for layer in layers), *((block, data) for block in dense_units), (root, data)]
+    units = [*experts.units, *((block, data) for block in dense_units), (root, data)]
     storage = Storage(weights, units, world, settings.zero, dtype)
-    _attach_sinks(stacks, storage)
+    experts.attach_sinks(storage)
     _move_other_buffers(model, world.device)
-    loader.fill(world)
+    loader.fill(world, experts.built_here)
     storage.refresh()
     rebind(optimizer, by_tensor)
 
-    balance_weight = settings.balance_weight
-    if balance_weight is None:
-        balance_weight = traits.configured_balance_weight(model) or 0.0
-    watch = RoutingWatch(layers, traits.find_routers(model) if balance else [])
-    passes = Passes(
-        root, task, vocabulary, watch, balance, balance_weight, Randomness(seed, world.device), world.device, dtype
-    )
+    watch = RoutingWatch(experts.layers, balancing.routers if balancing.terms else [])
+    passes = Passes(root, task, vocabulary, watch, balancing.terms, Randomness(seed, world.device), world.device, dtype)
     updater = Updater(weights, storage, optimizer, settings.clip, LossScale.for_precision(settings.precision))
-    # A balance term depends on which rows share a micro-batch, so that must not follow the layout.
-    micro_batch = settings.micro_batch or (1 if balance else None)
+    # A balance term or a capacity depends on which rows share a micro-batch, so that must not follow the layout.
+    micro_batch = settings.micro_batch or (1 if balancing.couples_rows else None)
     runner = Runner(passes, storage)
     if staging:
-        sinks = [sink for layer in layers for sink in layer.sinks.values()]
-        scheduler = Scheduler(settings.schedule, world.split(layout.groups("pp")), world.device, sinks)
+        scheduler = Scheduler(settings.schedule, world.split(layout.groups("pp")), world.device, experts.sinks)
         runner = PipelineRunner(passes, storage, world, staging, Probe(skeleton, world.device, dtype), scheduler)
-    return Engine(Parts(layout, world, data, tensor, skeleton, weights, storage, updater, passes, runner, micro_batch))
+    return Engine(
+        Parts(layout, world, data, tensor, skeleton, weights, storage, updater, passes, balancing, runner, micro_batch)
+    )
 
 
 def _agree(world: World, settings: Options, weights: list[Weight]) -> int:
@@ -140,24 +134,6 @@ def _agree(world: World, settings: Options, weights: list[Weight]) -> int:
         if other_model != first_model:
             raise ModelError(f"The models of ranks 0 and {rank} differ in their weights' names, shapes or freezing.")
     return seed
-
-
-def _place_experts(
-    layers: list[ShardedExperts], weights: list[Weight], replicas: Group
-) -> dict[Weight, tuple[ShardedExperts, str]]:
-    by_slot = {slot: weight for weight in weights for slot in weight.slots}
-    stacks = {by_slot[layer.module, name]: (layer, name) for layer in layers for name in layer.stack_names}
-    for weight, (layer, _) in stacks.items():
-        weight.narrow(0, *layer.placement.runs(layer.group.index))
-        weight.replicas = replicas
-    return stacks
-
-
-def _attach_sinks(stacks: dict[Weight, tuple[ShardedExperts, str]], storage: Storage) -> None:
-    for weight, (layer, name) in stacks.items():
-        store = storage.stores.get(weight)
-        if isinstance(store, LocalStore) and weight.trainable and len(weight.slots) == 1:
-            store.sink = layer.sinks[name] = GradientSink(weight.master)
 
 
 def _move_other_buffers(model: nn.Module, device: torch.device) -> None:

@@ -26,6 +26,7 @@ class Engine:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._cutter = Cutter(parts.world, parts.data, parts.layout.pp, parts.micro_batch, parts.passes.task.check)
+        self._may_have_own_term = bool(parts.balancing.own_layers) and parts.micro_batch is None
         self._since_update: Report | None = None
         self._by_hand: Tally | None = None
 
@@ -136,6 +137,8 @@ class Engine:
             task.require_labels(row)
             if task.shifts is None and task.could_shift(row):
                 self._learn_shift(row)
+            if self._may_have_own_term:
+                self._look_for_own_term(row)
         return self._cutter.cut(batch, local, row, task.count(batch) if count_rows(batch) else 0)
 
     def _learn_shift(self, row: Batch) -> None:
@@ -150,6 +153,15 @@ class Engine:
                 probe["attention_mask"] = torch.ones_like(row["attention_mask"])
             losses.append(self._evaluate(self._cutter.cut(probe, False, probe, 1)).loss)
         task.shifts = losses[0] == losses[1]
+
+    def _look_for_own_term(self, row: Batch) -> None:
+        """A model that adds its layers' `aux_loss` to its loss has a balance term, and so the default for one."""
+        tally = self._parts.passes.new_tally(self._cutter.cut(row, False, row, 1))
+        with torch.no_grad(), self._parts.balancing.spoiling_own_terms():
+            self._parts.runner.run(tally)
+        if self._sum(tally.losses)[0][0].isnan():
+            self._cutter.micro_batch = 1
+        self._may_have_own_term = not self.model.training
 
     def _forward_backward(self, batch: Batch, local: bool) -> Tally:
         passes = self._parts.passes
@@ -174,6 +186,8 @@ class Engine:
         for place, each in enumerate(tallies):
             report = merge(report, self._report(each, sums[2 * place : 2 * place + 2]))
         norm, skipped = self._parts.updater.apply(survey)
+        if self._parts.balancing.bias and report and not skipped:
+            self._parts.balancing.bias.update(report.tokens_per_expert)
         self._since_update = self._by_hand = None
         return replace(report or Report(), grad_norm=norm, skipped=skipped)
 
@@ -192,9 +206,12 @@ class Engine:
         return list(self._parts.world.everyone.sum_(joined).cpu().split([len(vector) for vector in vectors]))
 
     def _report(self, tally: Tally, sums: list[torch.Tensor]) -> Report:
-        (loss, aux_loss), layers = sums[0].tolist(), sums[1].long().split(self._parts.passes.watch.sizes)
+        passes = self._parts.passes
+        (loss, *values), (*layers, dropped) = sums[0].tolist(), sums[1].long().split(passes.watch.sizes)
+        terms = {term.name: value for term, value in zip(passes.terms, values, strict=True)}
         counts = tuple(tuple(layer.tolist()) for layer in layers)
-        return Report(loss, aux_loss, round(tally.share.count), tokens_per_expert=counts)
+        share = int(dropped) / max(1, sum(map(sum, counts)))
+        return Report(loss, tokens=round(tally.share.count), dropped=share, tokens_per_expert=counts, **terms)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Fills each rank's part of the weights, from files, from a seed, or from a model that is in memory."""
 
+from collections.abc import Collection
+
 import torch
 from torch import nn
 
@@ -35,14 +37,15 @@ class Loader:
                 )
 
     @torch.no_grad()
-    def fill(self, world: World) -> None:
+    def fill(self, world: World, built_here: Collection[Weight]) -> None:
         """A model in memory may have been initialised differently on each rank. As with DDP, rank 0's counts."""
         while self._values:
             weight = next(iter(self._values))
             whole = self._values.pop(weight)
-            if world.size > 1:
-                whole = whole.to(world.device, copy=world.rank > 0).contiguous()
-                world.everyone.broadcast_(whole.view(-1).view(torch.uint8))
+            group = weight.replicas if weight in built_here else world.everyone
+            if group.size > 1:
+                whole = whole.to(world.device, copy=group.index > 0).contiguous()
+                group.broadcast_(whole.view(-1).view(torch.uint8))
             if weight.held:
                 weight.region.take(whole, weight.master)
         with world.together():

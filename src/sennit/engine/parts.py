@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from sennit.engine.balancing import Balancing
 from sennit.engine.passes import Passes
 from sennit.engine.runners import Runner
 from sennit.layout import Layout
@@ -27,5 +28,6 @@ class Parts:
     storage: Storage
     updater: Updater
     passes: Passes
+    balancing: Balancing
     runner: Runner
     micro_batch: int | None

@@ -1,8 +1,8 @@
 """One forward pass over one micro-batch, and the objective that it adds to."""
 
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,8 +15,10 @@ from sennit.engine.batch import Batch, MicroBatch, Share, count_tokens, padding_
 from sennit.engine.head import Vocabulary
 from sennit.engine.task import Task, first_output
 from sennit.errors import SennitError
-from sennit.moe.balance import PooledBalance, RoutingWatch
+from sennit.moe.balance import Term
+from sennit.moe.watch import RoutingWatch
 from sennit.pipeline.visit import Visit
+from sennit.world import seeded
 
 
 class Root(nn.Module):
@@ -35,8 +37,8 @@ class Tally:
     """This rank's share of a step's numbers. They stay on the device until the step ends."""
 
     share: Share
-    losses: torch.Tensor  # [2]: task, balance
-    counts: torch.Tensor  # [all layers' experts]
+    losses: torch.Tensor  # the task's, then each term
+    counts: torch.Tensor  # as `RoutingWatch.sizes` says
     predicting: bool = False
     """Whether the passes keep their outputs, in place of a loss."""
     outputs: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -49,15 +51,8 @@ class Randomness:
         self.seed, self.rounds = seed, 0
         self._device = device
 
-    @contextmanager
-    def of(self, *place: int) -> Iterator[None]:
-        seed = zlib.crc32(repr((self.seed, self.rounds, place)).encode())
-        on_gpu = self._device.type == "cuda"
-        with torch.random.fork_rng(devices=[self._device] if on_gpu else []):
-            torch.default_generator.manual_seed(seed)
-            if on_gpu:
-                torch.cuda.manual_seed(seed)
-            yield
+    def of(self, *place: int) -> AbstractContextManager[None]:
+        return seeded(zlib.crc32(repr((self.seed, self.rounds, place)).encode()), self._device)
 
 
 @dataclass
@@ -66,14 +61,13 @@ class Passes:
     task: Task
     vocabulary: Vocabulary
     watch: RoutingWatch
-    balance: PooledBalance | None
-    balance_weight: float
+    terms: Sequence[Term]
     randomness: Randomness
     device: torch.device
     dtype: torch.dtype
 
     def new_tally(self, share: Share) -> Tally:
-        losses = torch.zeros(2, dtype=torch.float64, device=self.device)
+        losses = torch.zeros(1 + len(self.terms), dtype=torch.float64, device=self.device)
         return Tally(share, losses, torch.zeros(sum(self.watch.sizes), dtype=torch.int64, device=self.device))
 
     def to_device(self, values: Any) -> Any:
@@ -86,7 +80,7 @@ class Passes:
         return tree_map_only(torch.Tensor, cast, self.to_device(values))
 
     def no_sums(self) -> torch.Tensor:
-        return torch.zeros(self.balance.width if self.balance else 1, device=self.device)
+        return torch.zeros(sum(term.formula.width for term in self.terms) or 1, device=self.device)
 
     def forward(self, micro: MicroBatch, tally: Tally, visit: Visit) -> Any:
         """This micro-batch's part of the whole batch's objective or, before the last stage, the tensors to send on."""
@@ -101,16 +95,18 @@ class Passes:
             loss = self._task_loss(output, batch, micro, tally, visit) if visit.is_last else None
         if not micro.is_filler:
             self.watch.add_counts(routing, tally.counts)
-        sums = torch.stack([visit.carried, *(self.balance.sums(routing) if self.balance else ())]).sum(dim=0)
+        before = visit.carried.split([term.formula.width for term in self.terms] or [1])
+        mine = [term.formula.sums(routing) for term in self.terms] or [[]]
+        sums = [torch.stack([carried, *layers]).sum(dim=0) for carried, layers in zip(before, mine, strict=True)]
         if loss is None:
-            return sums, *visit.sent
+            return torch.cat(sums), *visit.sent
         weight = 0 if micro.is_filler else 1
         objective = loss * (weight / (tally.share.count or 1))
         tally.losses[0] += objective.detach()
-        if self.balance is not None:
-            term = self.balance.term(sums) * (weight * count_tokens(micro.inputs) / (tally.share.tokens or 1))
-            tally.losses[1] += term.detach()
-            objective = objective + self.balance_weight * term
+        for place, term in enumerate(self.terms):
+            value = term.formula.term(sums[place]) * (weight * count_tokens(micro.inputs) / (tally.share.tokens or 1))
+            tally.losses[1 + place] += value.detach()
+            objective = objective + term.weight * value
         return objective
 
     def _task_loss(self, output: Any, batch: Batch, micro: MicroBatch, tally: Tally, visit: Visit) -> torch.Tensor:

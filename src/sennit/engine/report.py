@@ -17,8 +17,12 @@ class Report:
     """The global norm before clipping. None until `update`."""
     skipped: bool = False
     """Whether the update was left out, because a gradient was not finite."""
+    z_loss: float = 0.0
+    """The routers' z-loss, before `z_weight`. It is computed only if that is set."""
+    dropped: float = 0.0
+    """The share of the tokens' choices that a capacity turned away."""
     tokens_per_expert: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
-    """For each MoE layer, how many tokens chose each expert. Padding is not counted."""
+    """For each MoE layer, how many tokens chose each expert, dropped or not. Padding is not counted."""
 
 
 def merge(earlier: Report | None, later: Report) -> Report:
@@ -28,10 +32,13 @@ def merge(earlier: Report | None, later: Report) -> Report:
     tokens = earlier.tokens + later.tokens
     share = later.tokens / tokens if tokens else 0.5
     layers = zip(earlier.tokens_per_expert, later.tokens_per_expert, strict=True)
+    choices = [sum(map(sum, report.tokens_per_expert)) for report in (earlier, later)]
     return replace(
         later,
         loss=earlier.loss * (1 - share) + later.loss * share,
         aux_loss=earlier.aux_loss * (1 - share) + later.aux_loss * share,
+        z_loss=earlier.z_loss * (1 - share) + later.z_loss * share,
+        dropped=(earlier.dropped * choices[0] + later.dropped * choices[1]) / max(1, sum(choices)),
         tokens=tokens,
         tokens_per_expert=tuple(tuple(map(sum, zip(*layer, strict=True))) for layer in layers),
     )

@@ -102,7 +102,9 @@ def _warn(splits: Splits, tp: int) -> None:
 
 
 def _find_pairings(model: nn.Module) -> list[Pairing]:
-    pairings, taken = [], set[str]()
+    # TP never cuts an expert.
+    inside = {joined(path, name) for path, e in find_experts(model).items() for name, _ in e.named_modules()}
+    pairings, taken = [], inside
     for pairing in (*pair_by_plan(model, configured_plan(model)), *pair_by_structure(model)):
         if taken.isdisjoint(pairing.linears):
             pairings.append(pairing)
@@ -116,7 +118,7 @@ def _unpaired(model: nn.Module, pairings: list[Pairing]) -> list[str]:
         path
         for path, module in model.named_modules()
         if re.search("(Attention|MLP|Mixer|DeltaNet)$", type(module).__name__) and list(module.parameters())
-        if not any(is_within(other, path) for other in covered)
+        if not any(is_within(other, path) or is_within(path, other) for other in covered)
     ]
 
 

@@ -86,7 +86,7 @@ class _Writer:
         tensors = {}
         for weight, whole in zip(layer, wholes, strict=True):
             # Buffers, such as a router's selection bias, need all their digits.
-            whole = whole.to(self._dtype) if weight.is_parameter else whole
+            whole = whole.to(self._dtype) if weight.is_parameter and not weight.keeps_digits else whole
             tied = self._skeleton.all_tied_weights_keys if is_stock else {}
             for name in [name for name in weight.names if name not in tied] or [weight.name]:
                 tensors[name] = whole

@@ -10,10 +10,12 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sennit.errors import ModelError
-from sennit.moe.balance import PooledBalance, Routing
+from sennit.moe.balance import PooledBalance
+from sennit.moe.watch import Routing, Scores
 
 # What transformers' models take through **kwargs.
 EXTRA_INPUTS = ("shift_labels", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "token_type_ids", "position_ids")
+SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")
 
 
 def stock_model(model: nn.Module) -> Any:
@@ -100,7 +102,7 @@ def family_balance(model: nn.Module) -> PooledBalance | None:
     balance = PooledBalance(experts, k)
     # The term has to be added up stage by stage, so the family's function serves only to check ours.
     logits, mask = torch.randn(2, 6, experts, generator=torch.Generator().manual_seed(0)), torch.arange(6) < 5
-    ours = balance.term(torch.stack(balance.sums(Routing(mask, logits=list(logits)))).sum(dim=0))
+    ours = balance.term(torch.stack(balance.sums(Routing(mask, scores=list(map(Scores, logits))))).sum(dim=0))
     if not find_routers(stock) or not torch.allclose(ours, formula(tuple(logits), experts, k, mask[None].long())):
         raise ModelError(f"{family.__name__} has a balance loss that Sennit cannot reproduce. Use balance='none'.")
     return balance

@@ -1,4 +1,4 @@
-"""Makes a module of stacked experts expert-parallel.
+"""Makes a module of experts expert-parallel.
 
 The seam is the experts interface of transformers: `forward(hidden, top_k_index, top_k_weights)` over stacked weights,
 with flags for bias, transposition and gating. The router that calls it stays the model's own.
@@ -15,8 +15,9 @@ from sennit.errors import ModelError
 from sennit.kernels.experts import fused_experts
 from sennit.kernels.parts import GradientSink, Recipe, Stacks, recognise
 from sennit.moe.dispatch import Trip, join_shares, take_share
+from sennit.moe.experts import ExpertList, GatedExperts, run_modules
 from sennit.moe.placement import Placement
-from sennit.world import Group
+from sennit.world import Group, seeded
 
 Block = TypeVar("Block", bound=nn.Module)
 ALONE = Group()
@@ -24,7 +25,11 @@ ALONE = Group()
 
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:
     flags = ("has_gate", "has_bias", "is_transposed", "down_proj")
-    return {path: module for path, module in model.named_modules() if all(hasattr(module, flag) for flag in flags)}
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, ExpertList) or all(hasattr(module, flag) for flag in flags)
+    }
 
 
 class ShardedExperts:
@@ -33,20 +38,24 @@ class ShardedExperts:
     The ranks of `tensor` hold the same tokens. Each takes a share of them to the experts.
     """
 
-    def __init__(self, module: Any, group: Group, tensor: Group = ALONE) -> None:
-        if isinstance(module.forward, ShardedExperts):
-            raise ModelError(f"This {type(module).__name__} is sharded already. Shard a fresh copy of the model.")
+    def __init__(self, module: Any, experts: int, group: Group, tensor: Group) -> None:
         self.module = module
         self.group = group
         self.tensor = tensor
-        self.placement = Placement.even(len(module.down_proj), group.size)
-        up = "gate_up_proj" if module.has_gate else "up_proj"
-        self.stack_names = [up, "down_proj", *([f"{up}_bias", "down_proj_bias"] if module.has_bias else [])]
-        self.sinks: dict[str, GradientSink] = {}
+        self.placement = Placement.even(experts, group.size)
+        self.has_marked_choices = isinstance(module, ExpertList | GatedExperts)
         self.on_choices: Callable[[torch.Tensor], None] = lambda choices: None
-        width = getattr(module, up).shape[2 if module.is_transposed else 1]
-        self._activation = recognise(module._apply_gate if module.has_gate else module.act_fn, width)
         module.forward = self
+
+    @staticmethod
+    def take_over(module: nn.Module, group: Group, tensor: Group = ALONE) -> "ShardedStacks | ShardedList":
+        if isinstance(module.forward, ShardedExperts) and getattr(module, "ranks", None) is None:
+            raise ModelError(f"This {type(module).__name__} is sharded already. Shard a fresh copy of the model.")
+        return (ShardedList if isinstance(module, ExpertList) else ShardedStacks)(module, group, tensor)
+
+    @property
+    def held(self) -> list[int]:
+        return self.placement.held[self.group.index]
 
     def __call__(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -74,10 +83,41 @@ class ShardedExperts:
     def _run_here(
         self, hidden: torch.Tensor, slots: torch.Tensor, shares: torch.Tensor, routed: int | None
     ) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class ShardedStacks(ShardedExperts):
+    def __init__(self, module: Any, group: Group, tensor: Group) -> None:
+        super().__init__(module, len(module.down_proj), group, tensor)
+        up = "gate_up_proj" if module.has_gate else "up_proj"
+        self.stack_names = [up, "down_proj", *([f"{up}_bias", "down_proj_bias"] if module.has_bias else [])]
+        self.sinks: dict[str, GradientSink] = {}
+        width = getattr(module, up).shape[2 if module.is_transposed else 1]
+        self._activation = recognise(module._apply_gate if module.has_gate else module.act_fn, width)
+
+    def _run_here(
+        self, hidden: torch.Tensor, slots: torch.Tensor, shares: torch.Tensor, routed: int | None
+    ) -> torch.Tensor:
         stacks = Stacks(*(getattr(self.module, name) for name in self.stack_names))
         sinks = (*(self.sinks.get(name) for name in self.stack_names), None, None)[:4]
         recipe = Recipe(self._activation, self.module.is_transposed, sinks)
         return fused_experts(hidden, slots, shares, stacks, recipe, routed)
+
+
+class ShardedList(ShardedExperts):
+    def __init__(self, module: Any, group: Group, tensor: Group) -> None:
+        super().__init__(module, len(module) * (module.ranks or 1), group, tensor)
+        self.members: list[nn.Module] = list(module) if module.ranks else [module[expert] for expert in self.held]
+        self._is_trainable = any(parameter.requires_grad for parameter in module.parameters())
+
+    def _run_here(
+        self, hidden: torch.Tensor, slots: torch.Tensor, shares: torch.Tensor, routed: int | None
+    ) -> torch.Tensor:
+        # Dropout here draws other amounts on each rank, and TP ranks must go on from the same generator state.
+        with seeded(int(torch.randint(2**31, ())) + self.group.index + self.tensor.index, hidden.device):
+            output = run_modules(self.members, hidden, slots, shares)
+        # A rank with no expert still has to join the exchange in backward.
+        return output.requires_grad_() if self._is_trainable and torch.is_grad_enabled() else output
 
 
 def shard_experts(block: Block, group: dist.ProcessGroup | None = None) -> Block:
@@ -90,12 +130,14 @@ def shard_experts(block: Block, group: dist.ProcessGroup | None = None) -> Block
     modules = find_experts(block)
     if not modules:
         raise ModelError(
-            f"{type(block).__name__} has no stacked experts. Pass a Mixture-of-Experts block of transformers."
+            f"{type(block).__name__} has no stacked experts. Pass a transformers MoE block, or a sennit.moe.MoE."
         )
     for module in modules.values():
-        sharded = ShardedExperts(module, Group.of(group))
-        held = sharded.placement.held[sharded.group.index]
+        sharded = ShardedExperts.take_over(module, Group.of(group))
+        if isinstance(sharded, ShardedList):
+            module._modules = {name: expert for name, expert in module._modules.items() if expert in sharded.members}
+            continue
         for name in sharded.stack_names:
             whole = getattr(module, name)
-            setattr(module, name, nn.Parameter(whole.detach()[held], whole.requires_grad))
+            setattr(module, name, nn.Parameter(whole.detach()[sharded.held], whole.requires_grad))
     return block

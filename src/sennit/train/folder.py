@@ -46,8 +46,11 @@ class RunFolder:
         # Fails if another run has taken the folder since the check.
         self.metrics.touch(exist_ok=False)
 
-    def record(self, metrics: Mapping[str, float]) -> None:
+    def record(self, metrics: Mapping[str, object]) -> None:
         # JSON has no NaN or infinity, and a skipped step has them.
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        finite = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in metrics.items()
+        }
         with self.metrics.open("a") as file:
             file.write(json.dumps(finite) + "\n")

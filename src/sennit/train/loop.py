@@ -63,7 +63,7 @@ def train_rank(settings: Settings, options: TrainOptions) -> None:
 
 def _take_step(
     engine: Any, optimizer: torch.optim.Optimizer, batch: dict[str, torch.Tensor], lr: float
-) -> dict[str, float]:
+) -> dict[str, Any]:
     for group in optimizer.param_groups:
         group["lr"] = lr
     started = time.perf_counter()
@@ -76,6 +76,9 @@ def _take_step(
         "tokens": report.tokens,
         "tokens_per_second": batch["input_ids"].numel() / (time.perf_counter() - started),
         "skipped": report.skipped,
+        "z_loss": report.z_loss,
+        "dropped": report.dropped,
+        "tokens_per_expert": report.tokens_per_expert,
     }
 
 

@@ -51,17 +51,18 @@ class Storage:
     def _is_sharded(self, weight: Weight) -> bool:
         # FSDP copies even on one rank, refuses scalars, and below stage 3 saves nothing on a frozen weight.
         has_rows = bool(weight.shape) and weight.region.shape.numel() > 0
-        return weight.is_parameter and weight.replicas.size > 1 and has_rows and (weight.trainable or self._stage == 3)
+        saves_memory = (weight.trainable or self._stage == 3) and not weight.keeps_digits
+        return weight.is_parameter and weight.replicas.size > 1 and has_rows and saves_memory
 
     def _master_dtype(self, weight: Weight) -> torch.dtype:
         if not weight.dtype.is_floating_point:
             return weight.dtype
         is_exact = weight.is_parameter and not weight.trainable and weight.dtype == self._dtype
-        return self._dtype if is_exact else torch.float32
+        return self._dtype if is_exact and not weight.keeps_digits else torch.float32
 
     def _keep_local(self, weight: Weight) -> None:
         master_dtype = self._master_dtype(weight)
-        dtype = self._dtype if weight.is_parameter else master_dtype
+        dtype = self._dtype if weight.is_parameter and not weight.keeps_digits else master_dtype
         self.stores[weight] = LocalStore(weight, self._device, master_dtype, dtype)
         weight.is_copied_over(weight.replicas, summed=True)
 

@@ -1,0 +1,85 @@
+"""Works out, from the options and the model, what keeps the experts' load even."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from sennit.errors import ModelError
+from sennit.hf import traits
+from sennit.moe.balance import BiasBalance, LayerBalance, Term, ZLoss
+from sennit.moe.experts import ExpertList
+from sennit.moe.layer import MoE
+from sennit.moe.sharded import find_experts
+from sennit.options import Options
+from sennit.weights import Weight
+
+DEFAULT_WEIGHT = 0.01
+
+
+class Balancing:
+    """Made before any collective. Refuses a mode that the model's routers cannot serve."""
+
+    def __init__(self, model: nn.Module, weights: list[Weight], options: Options) -> None:
+        experts = find_experts(model)
+        self.own_layers = [module for module in model.modules() if isinstance(module, MoE)]
+        formula = traits.family_balance(model) if options.balance == "model" else None
+        weight = options.balance_weight
+        if weight is None:
+            weight = traits.configured_balance_weight(model)
+        self.terms = [Term(formula, weight or 0.0, "aux_loss")] if formula else []
+        if options.balance == "layer":
+            given = options.balance_weight is not None
+            self.terms.append(Term(LayerBalance(), (weight or 0.0) if given else weight or DEFAULT_WEIGHT, "aux_loss"))
+        self.has_balance_term = bool(self.terms)
+        if options.z_weight:
+            self.terms.append(Term(ZLoss(), options.z_weight, "z_loss"))
+        self.routers = [*traits.find_routers(model), *((layer.router, 0) for layer in self.own_layers)]
+        if options.balance == "layer" or options.z_weight:
+            asked = "balance='layer'" if options.balance == "layer" else "z_weight"
+            if not experts or len(self.routers) != len(experts):
+                raise ModelError(
+                    f"{asked} needs each MoE layer's router logits, and {type(model).__name__} shows those of "
+                    f"{len(self.routers)} routers for {len(experts)} MoE layers. Leave it out."
+                )
+        biases = [_selection_bias(model, path, weights) for path in experts]
+        for bias in filter(None, biases):
+            bias.keeps_digits = True
+        self.bias = None
+        if options.balance == "bias":
+            _require_biases(model, list(experts), biases)
+            self.bias = BiasBalance(list(filter(None, biases)), options.bias_rate)
+        dropless = {layer.experts for layer in self.own_layers if layer.router.options.capacity_factor is None}
+        own = {layer.experts for layer in self.own_layers} | {m for m in experts.values() if isinstance(m, ExpertList)}
+        self.couples_rows = self.has_balance_term or bool(own - dropless)
+        """Whether the objective depends on which rows share a micro-batch."""
+
+    @contextmanager
+    def spoiling_own_terms(self) -> Iterator[None]:
+        """Within it a loss is NaN if the model, or its loss_fn, adds a layer's `aux_loss` to it."""
+        with ExitStack() as hooks:
+            for layer in self.own_layers:
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda _, __, result: result._replace(aux_loss=result[1] * torch.nan))
+                )
+            yield
+
+
+def _selection_bias(model: nn.Module, experts_path: str, weights: list[Weight]) -> Weight | None:
+    block, experts = experts_path.rpartition(".")[0], model.get_submodule(experts_path)
+    count = len(experts) if isinstance(experts, ExpertList) else len(experts.get_parameter("down_proj"))
+    inside = (weight for weight in weights if weight.name.startswith(f"{block}." if block else ""))
+    named = (weight for weight in inside if weight.slots[0][1] in ("selection_bias", *traits.SELECTION_BIASES))
+    return next((weight for weight in named if weight.shape.numel() == count), None)
+
+
+def _require_biases(model: nn.Module, paths: list[str], biases: list[Weight | None]) -> None:
+    if not paths:
+        raise ModelError(f"balance='bias', but {type(model).__name__} has no MoE layer. Use balance='none'.")
+    for path, bias in zip(paths, biases, strict=True):
+        if bias is None:
+            raise ModelError(
+                f"balance='bias' moves a selection bias, and the router of {path} has none for its experts. An export "
+                "could not keep one, so the exported model would choose other experts. Use balance='layer'."
+            )

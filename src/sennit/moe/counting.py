@@ -1,0 +1,16 @@
+"""The arithmetic of load: counts, and the Switch loss."""
+
+import torch
+
+
+def count_choices(choices: torch.Tensor, is_token: torch.Tensor, experts: int) -> torch.Tensor:
+    """Tokens for each expert, as integers. Choices past the last expert are left out."""
+    counts = torch.zeros(experts + 1, dtype=torch.int64, device=choices.device)
+    ones = is_token[:, None].expand_as(choices).long()
+    return counts.scatter_add_(0, choices.clamp(max=experts).flatten(), ones.flatten())[:-1]
+
+
+def switch_loss(counts: torch.Tensor, probabilities: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:
+    """E * sum(f * P), for the experts' shares f of the choices and P of the probability. 0 if there is no token."""
+    mean = (probabilities * is_token[:, None]).sum(dim=0) / is_token.sum().clamp(min=1)
+    return len(counts) * (counts / counts.sum().clamp(min=1) * mean).sum()
