@@ -72,6 +72,16 @@ def test_a_run_writes_metrics_and_a_model_that_transformers_loads(inputs, finish
     assert exported_loss(finished_run) < 0.9 * column(finished_run, "loss")[0]
 
 
+def test_metrics_carry_each_experts_tokens_the_dropped_share_and_the_z_loss(inputs, finished_run, tmp_path):
+    assert main(command(inputs, tmp_path, "--balance", "layer", "--z-weight", "1e-3")) == 0
+    counts = torch.tensor(column(tmp_path, "tokens_per_expert"))  # [steps, layers, experts]
+    assert counts.shape == (6, 2, 8)
+    assert (counts.sum(dim=2) == 3 * 16 * 2).all()
+    # An untrained router's logits are near zero.
+    assert column(tmp_path, "z_loss")[0] == pytest.approx(math.log(8) ** 2, rel=0.1)
+    assert column(tmp_path, "dropped") == column(finished_run, "z_loss") == [0] * 6
+
+
 @pytest.mark.parametrize(
     "layout",
     [
