@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# DeepSpeed gets a folder of its own, so that nothing else can come to depend on it.
+DEEPSPEED := $(CURDIR)/.venv-deepspeed
+WITH_DEEPSPEED := DS_ACCELERATOR=cpu PYTHONPATH="$(DEEPSPEED)" PATH="$(DEEPSPEED)/bin:$$PATH"
+INTO_DEEPSPEED := $(BIN)/pip install --quiet --disable-pip-version-check --target .venv-deepspeed
 
-.PHONY: setup demo lint test test-slow test-gpu
+.PHONY: setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
 
 setup: $(READY)
 
@@ -29,3 +33,15 @@ test-slow: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
+
+.venv-deepspeed/.ready: $(READY)
+	rm -rf .venv-deepspeed
+	$(INTO_DEEPSPEED) einops hjson msgpack ninja psutil py-cpuinfo pydantic
+	$(WITH_DEEPSPEED) $(INTO_DEEPSPEED) --no-deps --no-build-isolation deepspeed==0.20.3
+	touch $@
+
+test-deepspeed: .venv-deepspeed/.ready
+	$(WITH_DEEPSPEED) $(BIN)/pytest -m deepspeed tests/deepspeed
+
+benchmark-deepspeed: .venv-deepspeed/.ready
+	$(WITH_DEEPSPEED) $(BIN)/python benchmarks/against_deepspeed_layer.py

@@ -30,7 +30,7 @@ class Storage:
         self._stage, self._dtype, self._device = stage, dtype, world.device
         self._units: list[Any] = []
         self._alone = world.split([[rank] for rank in range(world.size)], True) if stage == 0 < world.size - 1 else None
-        self._is_summed = False
+        self._is_summed = self._stays_gathered = False
         held = [weight for weight in weights if weight.held]
         waiting = [weight for weight in held if self._is_sharded(weight)]
         for weight in held:
@@ -117,7 +117,7 @@ class Storage:
                     store.gradient().zero_()
         for unit in self._units:
             unit.set_requires_gradient_sync(is_last or self._stage >= 2, recurse=False)
-            unit.set_reshard_after_backward(is_last or self._stage == 3, recurse=False)
+            unit.set_reshard_after_backward((is_last and not self._stays_gathered) or self._stage == 3, recurse=False)
 
     def finish_sums(self) -> None:
         """Completes the gradients that FSDP does not: afterwards each rank's part is the whole batch's."""
@@ -137,6 +137,25 @@ class Storage:
         self.release_gathered()
         for store in self.stores.values():
             store.refresh()
+        if self._stays_gathered:
+            self.gather()
+
+    def gather(self) -> None:
+        for unit in self._units:
+            unit.unshard()
+
+    def keep_gathered(self) -> None:
+        """From now on the model shows whole, plain parameters between passes too. For stages below 3."""
+        self._stays_gathered = True
+        self.gather()
+        # FSDP's hooks would put the shards back for a state dict, and do so on the calling rank alone.
+        for group in (group for unit in self._units for group in unit._get_fsdp_state()._fsdp_param_groups):
+            for hook in (
+                *group._module_to_pre_save_state_dict_hook_handle.values(),
+                *group._module_to_pre_load_state_dict_hook_handle.values(),
+                *(parameter._post_load_hook_handle for parameter in group.fsdp_params),
+            ):
+                hook.remove()
 
     def clear_gradients(self) -> None:
         self._is_summed = False

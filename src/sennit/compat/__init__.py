@@ -1,0 +1,1 @@
+"""Adapters for scripts that were written for other trainers."""

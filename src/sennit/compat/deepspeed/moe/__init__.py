@@ -1,0 +1,1 @@
+"""DeepSpeed's MoE layer and its gates."""
