@@ -9,7 +9,7 @@ from torch import nn
 from sennit.errors import ModelError
 from sennit.kernels.parts import GradientSink
 from sennit.layout import Layout
-from sennit.moe.sharded import ShardedExperts, ShardedList, ShardedStacks, find_experts
+from sennit.moe.sharded import ShardedExperts, ShardedList, ShardedStacks, find_experts, require_separate_experts
 from sennit.weights import Weight, weights_in
 from sennit.world import Group, World
 from sennit.zero.storage import Storage
@@ -21,7 +21,10 @@ def expert_layouts(model: nn.Module, layout: Layout) -> dict[str, Layout]:
     modules = find_experts(model)
     if layout.ep > 1 and not modules:
         raise ModelError(f"ep={layout.ep}, but {type(model).__name__} has no stacked experts or MoE layers. Use ep=1.")
-    return {path: replace(layout, ep=getattr(module, "ranks", None) or layout.ep) for path, module in modules.items()}
+    degrees = {path: getattr(module, "ranks", None) or layout.ep for path, module in modules.items()}
+    if max([layout.tp, *degrees.values()]) > 1:
+        require_separate_experts(model)
+    return {path: replace(layout, ep=ep) for path, ep in degrees.items()}
 
 
 class Experts:

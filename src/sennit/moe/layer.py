@@ -80,6 +80,6 @@ class MoE(nn.Module):
         experts = self.router.experts
         is_token = choices[:, 0] < 2 * experts
         counts = count_choices(choices % experts, is_token, experts)
-        return MoEOutput(
-            output.view(hidden.shape), switch_loss(counts, self.router.probabilities(logits), is_token), counts
-        )
+        # Not a view: FSDP would lose its hook on one if the model then added to it in place.
+        output = output.view(hidden.shape).clone()
+        return MoEOutput(output, switch_loss(counts, self.router.probabilities(logits), is_token), counts)

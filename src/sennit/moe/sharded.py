@@ -32,6 +32,24 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def require_separate_experts(model: nn.Module) -> None:
+    """Experts that ranks share out see other tokens than the rest of the model, and than each other."""
+    found, modules = find_experts(model), model.named_modules(remove_duplicate=False)
+    layers = {f"{path}.": module for path, module in modules if module in found.values()}
+    for path in found:
+        if path.startswith(tuple(layers)):
+            raise ModelError(f"{path} is inside another expert, so ranks cannot share it out. Use ep=1 and tp=1.")
+    seen: dict[nn.Parameter, tuple[str, object]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owner = [(layers[path], name.removeprefix(path).split(".")[0]) for path in layers if name.startswith(path)]
+        first_name, first_owner = seen.setdefault(parameter, (name, owner))
+        if owner != first_owner:
+            raise ModelError(
+                f"{first_name} and {name} are one parameter, and an expert that ranks share out must own its "
+                "weights. Give each a copy, or use ep=1 and tp=1."
+            )
+
+
 class ShardedExperts:
     """Takes the place of one experts module's `forward`. The caller cuts the weights to `placement`.
 
@@ -132,6 +150,8 @@ def shard_experts(block: Block, group: dist.ProcessGroup | None = None) -> Block
         raise ModelError(
             f"{type(block).__name__} has no stacked experts. Pass a transformers MoE block, or a sennit.moe.MoE."
         )
+    if Group.of(group).size > 1:
+        require_separate_experts(block)
     for module in modules.values():
         sharded = ShardedExperts.take_over(module, Group.of(group))
         if isinstance(sharded, ShardedList):
