@@ -70,3 +70,9 @@ def expect_refusals():
 
 def test_entangled_experts_are_not_shared_out():
     on_ranks(expect_refusals, 2)
+
+
+@pytest.mark.parametrize("outputs", [1, HIDDEN - 1, HIDDEN + 1])
+def test_an_expert_must_keep_the_shape(outputs):
+    with pytest.raises(sennit.ModelError, match="must keep the shape"):
+        MoE(HIDDEN, 4, expert=nn.Linear(HIDDEN, outputs))(torch.ones(3, HIDDEN))

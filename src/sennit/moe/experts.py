@@ -4,12 +4,12 @@ A choice is an expert's number. Adding `experts` to it marks it as dropped, and 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from sennit.errors import ModelError
 from sennit.kernels.experts import fused_experts
 from sennit.kernels.parts import GatedSilu, Recipe, Routes, Stacks
 
@@ -64,10 +64,19 @@ def run_modules(
     tokens, counts = routes.tokens[: ends[-1]], torch.tensor(ends).diff().tolist()
     rows = hidden.index_select(0, tokens)  # [routed, hidden]
     if experts:
-        rows = torch.cat([_first(expert(part)) for expert, part in zip(experts, rows.split(counts), strict=True)])
+        rows = torch.cat([run_expert(expert, part) for expert, part in zip(experts, rows.split(counts), strict=True)])
     weighted = rows * shares.flatten()[routes.slots[: ends[-1]], None].float()
-    return torch.zeros_like(hidden, dtype=weighted.dtype).index_add_(0, tokens, weighted).to(hidden.dtype)
+    # Not index_add, which would keep `weighted` for backward.
+    sums = torch.zeros_like(hidden, dtype=weighted.dtype).scatter_add_(0, tokens[:, None].expand_as(rows), weighted)
+    return sums.to(hidden.dtype)
 
 
-def _first(output: Any) -> torch.Tensor:
-    return output[0] if isinstance(output, tuple) else output
+def run_expert(expert: nn.Module, rows: torch.Tensor) -> torch.Tensor:
+    output = expert(rows)
+    output = output[0] if isinstance(output, tuple) else output
+    if output.shape != rows.shape:
+        raise ModelError(
+            f"An expert made {list(output.shape)} from {list(rows.shape)}. It must keep the shape: "
+            f"end it with a layer of {rows.shape[1]} outputs."
+        )
+    return output

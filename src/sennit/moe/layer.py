@@ -10,7 +10,7 @@ from torch import nn
 
 from sennit.errors import DataError, OptionError
 from sennit.moe.counting import count_choices, switch_loss
-from sennit.moe.experts import ExpertList, GatedExperts, GatedMLP
+from sennit.moe.experts import ExpertList, GatedExperts, GatedMLP, run_expert
 from sennit.moe.routers import Router, RouterOptions
 from sennit.options import refuse_unknown, require_count
 
@@ -73,10 +73,10 @@ class MoE(nn.Module):
         logits, shares, choices = self.router(tokens, None if mask is None else mask.flatten() != 0)
         output = self.experts(tokens, choices, shares)
         for shared in self.shared_experts:
-            output = output + shared(tokens)
+            output = output + run_expert(shared, tokens)
         if self.residual_expert is not None and self.residual_mix is not None:
             mix = self.residual_mix(tokens).softmax(dim=-1)
-            output = output * mix[:, :1] + self.residual_expert(tokens) * mix[:, 1:]
+            output = output * mix[:, :1] + run_expert(self.residual_expert, tokens) * mix[:, 1:]
         experts = self.router.experts
         is_token = choices[:, 0] < 2 * experts
         counts = count_choices(choices % experts, is_token, experts)
