@@ -1,8 +1,9 @@
 import argparse
+import contextlib
+import io
 import json
 import logging
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import TensorDataset
 
 import sennit.compat.deepspeed as deepspeed
-from deepspeed_models import DETERMINED, EXPERTS, Net, batch, load, rank, train, whole_name, whole_state
+from deepspeed_models import DETERMINED, EXPERTS, HIDDEN, Net, batch, load, mlp, rank, train, whole_name, whole_state
 from harness import on_ranks
 from sennit.compat.deepspeed.config import Config
 from sennit.compat.deepspeed.optimizers import make_loss_scale, make_optimizer, make_scheduler
@@ -224,9 +225,31 @@ def test_experts_get_groups_of_their_own():
     assert described == [("ep_size_1", True, 0.5, 4)] * 2 + [("ep_size_2", True, 0.5, 4)] * 2
 
 
+def train_one_layer_as_the_model():
+    expert, hidden = mlp(), batch(0, rank())[0]
+    layer = deepspeed.MoE(HIDDEN, expert, 2, ep_size=2, use_residual=True, drop_tokens=False)
+    engine = start(layer, config(2, optimizer={"type": "Adam", "params": {"lr": 0.02}}, fp16=FP16))
+    losses = []
+    for _ in range(8):
+        with torch.no_grad():
+            losses.append(engine.eval()(hidden)[0].float().square().mean())
+        output = engine.train().to(engine.device)(hidden)[0]
+        output *= 2
+        engine.backward(output.float().square().mean())
+        engine.step()
+    assert losses[-1] < losses[0] / 2 and engine.skipped_steps == 0 and engine.num_experts == 2
+
+
+def test_a_layer_can_be_the_whole_model_and_be_evaluated_between_steps():
+    on_ranks(train_one_layer_as_the_model, 2)
+
+
+def run_the_example():
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(Path(__file__).parents[1] / "examples" / "moved_from_deepspeed.py"), run_name="__main__")
+    return [float(line.split()[1].removeprefix("loss=")) for line in output.getvalue().splitlines()]
+
+
 def test_the_moved_script_learns():
-    script = Path(__file__).parents[1] / "examples" / "moved_from_deepspeed.py"
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", script]
-    output = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stdout
-    first, *_, last = (float(line.split()[1].removeprefix("loss=")) for line in output.splitlines() if "step=" in line)
-    assert last < 0.6 * first
+    losses, silent = on_ranks(run_the_example, 2)
+    assert len(losses) == 6 and losses[-1] < 0.6 * losses[0] and not silent

@@ -1,4 +1,4 @@
-"""DeepSpeed's names on Sennit's engine. The modules lie where DeepSpeed's do, so that only an import's start changes."""
+"""DeepSpeed's names on Sennit's engine. The modules lie where DeepSpeed's do, so only an import's start changes."""
 
 from sennit.compat.deepspeed.moe.layer import MoE
 from sennit.compat.deepspeed.moe.sharded_moe import top1gating, top2gating, topkgating

@@ -90,7 +90,7 @@ def initialize(
         lr_scheduler = make_scheduler(settings, optimizer)
 
     init_distributed(distributed_port=distributed_port)
-    originals = {}
+    originals: dict[tuple[nn.Module, str], nn.Parameter] = {}
     for module in model.modules():
         originals |= {(module, name): each for name, each in module._parameters.items() if each is not None}
         if isinstance(module, Experts) and not vars(model).get("_sennit_laid_out"):

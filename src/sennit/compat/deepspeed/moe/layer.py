@@ -76,7 +76,8 @@ class MOELayer(nn.Module):
     def forward(self, hidden: torch.Tensor, used_token: torch.Tensor | None = None) -> torch.Tensor:
         tokens = hidden.reshape(-1, hidden.shape[-1])
         self.l_aux, choices, shares, self.exp_counts = self.gate(tokens, used_token)
-        return self.experts.deepspeed_experts(tokens, choices, shares).view(hidden.shape)
+        # Not a view: FSDP would lose its hook on one if the model then added to it in place.
+        return self.experts.deepspeed_experts(tokens, choices, shares).view(hidden.shape).clone()
 
 
 class MoE(nn.Module):
