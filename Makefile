@@ -6,7 +6,7 @@ DEEPSPEED := $(CURDIR)/.venv-deepspeed
 WITH_DEEPSPEED := DS_ACCELERATOR=cpu PYTHONPATH="$(DEEPSPEED)" PATH="$(DEEPSPEED)/bin:$$PATH"
 INTO_DEEPSPEED := $(BIN)/pip install --quiet --disable-pip-version-check --target .venv-deepspeed
 
-.PHONY: setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
+.PHONY: models setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
 
 setup: $(READY)
 
@@ -45,3 +45,6 @@ test-deepspeed: .venv-deepspeed/.ready
 
 benchmark-deepspeed: .venv-deepspeed/.ready
 	$(WITH_DEEPSPEED) $(BIN)/python benchmarks/against_deepspeed_layer.py
+
+models: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/models.py --out docs/models.md

@@ -9,6 +9,7 @@ from sennit.layout import Layout
 if TYPE_CHECKING:
     from sennit.engine import Engine, Report, parallelize
     from sennit.hf.opening import open_model
+    from sennit.verification import Verdict, verify
 
 __all__ = [
     "DataError",
@@ -21,12 +22,21 @@ __all__ = [
     "Report",
     "SennitError",
     "StorageError",
+    "Verdict",
     "open_model",
     "parallelize",
+    "verify",
 ]
 
 # These need torch, which takes seconds to import. The command line reports a mistake without it.
-_HOMES = {"Engine": "engine", "Report": "engine", "parallelize": "engine", "open_model": "hf.opening"}
+_HOMES = {
+    "Engine": "engine",
+    "Report": "engine",
+    "parallelize": "engine",
+    "open_model": "hf.opening",
+    "verify": "verification",
+    "Verdict": "verification",
+}
 _PUBLIC_MODULES = ("moe", "tensor")
 
 

@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from sennit.cli.demo import demo
 from sennit.cli.train import train
+from sennit.cli.verify import verify
 from sennit.errors import OptionError, SennitError
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
@@ -22,13 +23,14 @@ app = App(
 )
 app.command(demo)
 app.command(train)
+app.command(verify)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
-        command(*bound.args, **bound.kwargs)
+        return command(*bound.args, **bound.kwargs) or 0
     except CycloptsError as error:
         _tell(error.__cause__ if isinstance(error.__cause__, SennitError) else error)
         return MISUSED
@@ -38,7 +40,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _tell("Interrupted.")
         return INTERRUPTED
-    return 0
 
 
 def _tell(message: object) -> None:

@@ -11,7 +11,8 @@ from sennit.hf import traits
 from sennit.moe.balance import BiasBalance, LayerBalance, Term, ZLoss
 from sennit.moe.experts import ExpertList
 from sennit.moe.layer import MoE
-from sennit.moe.sharded import find_experts
+from sennit.moe.sharded import count_experts, find_experts
+from sennit.moe.watch import RoutingWatch
 from sennit.options import Options
 from sennit.weights import Weight
 
@@ -23,6 +24,7 @@ class Balancing:
 
     def __init__(self, model: nn.Module, weights: list[Weight], options: Options) -> None:
         experts = find_experts(model)
+        self._layers = {module: count_experts(module) for module in experts.values()}
         self.own_layers = [module for module in model.modules() if isinstance(module, MoE)]
         formula = traits.family_balance(model) if options.balance == "model" else None
         weight = options.balance_weight
@@ -35,13 +37,13 @@ class Balancing:
         self.has_balance_term = bool(self.terms)
         if options.z_weight:
             self.terms.append(Term(ZLoss(), options.z_weight, "z_loss"))
-        self.routers = [*traits.find_routers(model), *((layer.router, 0) for layer in self.own_layers)]
+        self._routers = [*traits.find_routers(model), *((layer.router, 0) for layer in self.own_layers)]
         if options.balance == "layer" or options.z_weight:
             asked = "balance='layer'" if options.balance == "layer" else "z_weight"
-            if not experts or len(self.routers) != len(experts):
+            if not experts or len(self._routers) != len(experts):
                 raise ModelError(
                     f"{asked} needs each MoE layer's router logits, and {type(model).__name__} shows those of "
-                    f"{len(self.routers)} routers for {len(experts)} MoE layers. Leave it out."
+                    f"{len(self._routers)} routers for {len(experts)} MoE layers. Leave it out."
                 )
         biases = [_selection_bias(model, path, weights) for path in experts]
         for bias in filter(None, biases):
@@ -55,6 +57,9 @@ class Balancing:
         self.couples_rows = self.has_balance_term or bool(own - dropless)
         """Whether the objective depends on which rows share a micro-batch."""
 
+    def watch(self) -> RoutingWatch:
+        return RoutingWatch(list(self._layers), list(self._layers.values()), self._routers if self.terms else [])
+
     @contextmanager
     def spoiling_own_terms(self) -> Iterator[None]:
         """Within it a loss is NaN if the model, or its loss_fn, adds a layer's `aux_loss` to it."""
@@ -67,8 +72,7 @@ class Balancing:
 
 
 def _selection_bias(model: nn.Module, experts_path: str, weights: list[Weight]) -> Weight | None:
-    block, experts = experts_path.rpartition(".")[0], model.get_submodule(experts_path)
-    count = len(experts) if isinstance(experts, ExpertList) else len(experts.get_parameter("down_proj"))
+    block, count = experts_path.rpartition(".")[0], count_experts(model.get_submodule(experts_path))
     inside = (weight for weight in weights if weight.name.startswith(f"{block}." if block else ""))
     named = (weight for weight in inside if weight.slots[0][1] in ("selection_bias", *traits.SELECTION_BIASES))
     return next((weight for weight in named if weight.shape.numel() == count), None)

@@ -24,7 +24,6 @@ from sennit.engine.task import CountFunction, LossFunction, Task
 from sennit.errors import ModelError, OptionError
 from sennit.hf import traits
 from sennit.layout import Layout
-from sennit.moe.watch import RoutingWatch
 from sennit.options import Options
 from sennit.pipeline.schedule import Scheduler
 from sennit.weights import Weight, list_weights, skeleton_of
@@ -108,7 +107,7 @@ def parallelize(
     storage.refresh()
     rebind(optimizer, by_tensor)
 
-    watch = RoutingWatch(experts.layers, balancing.routers if balancing.terms else [])
+    watch = balancing.watch()
     passes = Passes(root, task, vocabulary, watch, balancing.terms, Randomness(seed, world.device), world.device, dtype)
     updater = Updater(weights, storage, optimizer, settings.clip, LossScale.for_precision(settings.precision))
     # A balance term or a capacity depends on which rows share a micro-batch, so that must not follow the layout.

@@ -15,7 +15,7 @@ from sennit.engine.batch import Batch, Cutter, Share, count_rows, padding_mask
 from sennit.engine.parts import Parts
 from sennit.engine.passes import Tally
 from sennit.engine.report import Report, merge
-from sennit.errors import DataError, LayoutError
+from sennit.errors import DataError, LayoutError, OptionError
 from sennit.hf.export import export_model
 from sennit.layout import Layout
 
@@ -29,6 +29,7 @@ class Engine:
         self._may_have_own_term = bool(parts.balancing.own_layers) and parts.micro_batch is None
         self._since_update: Report | None = None
         self._by_hand: Tally | None = None
+        self._awaits_backward = False
 
     @property
     def model(self) -> nn.Module:
@@ -73,6 +74,9 @@ class Engine:
 
     def update(self) -> Report:
         """Clips the gradients, steps the optimizer and clears them. Skips the step if any is not finite."""
+        skipped_backward, self._awaits_backward = self._awaits_backward, False
+        if skipped_backward and self._since_update is None and any(s.used for s in self._parts.storage.trainable):
+            raise OptionError("loss.backward() gives gradients of the wrong scale here. Call engine.backward(loss).")
         return self._update(None)
 
     def evaluate(self, batch: Batch, *, local: bool = False) -> Report:
@@ -100,6 +104,7 @@ class Engine:
         with passes.randomness.of(self.data_rank), passes.watch.watching(padding_mask(kwargs)) as routing:
             output = passes.root(lambda: self.model(*args, **kwargs))
         if torch.is_grad_enabled():
+            self._awaits_backward = self._awaits_backward or self._by_hand is None
             passes.randomness.rounds += 1
             passes.watch.add_counts(routing, self._hand_tally().counts)
         return output
@@ -107,6 +112,7 @@ class Engine:
     def backward(self, loss: torch.Tensor) -> None:
         """`loss` is this rank's mean. Gradients are averaged over the data ranks, and add up until `update`."""
         share = loss.float() / self.data_ranks
+        self._awaits_backward = False
         self._hand_tally().losses[0] += share.detach().reshape(())
         self._parts.storage.before_backward(is_last=True)
         (share * self.loss_scale).backward()

@@ -9,7 +9,9 @@ from torch import nn
 from sennit.errors import ModelError
 from sennit.kernels.parts import GradientSink
 from sennit.layout import Layout
+from sennit.moe.experts import ExpertList
 from sennit.moe.sharded import ShardedExperts, ShardedList, ShardedStacks, find_experts, require_separate_experts
+from sennit.moe.stacks import require_faithful
 from sennit.weights import Weight, weights_in
 from sennit.world import Group, World
 from sennit.zero.storage import Storage
@@ -21,6 +23,9 @@ def expert_layouts(model: nn.Module, layout: Layout) -> dict[str, Layout]:
     modules = find_experts(model)
     if layout.ep > 1 and not modules:
         raise ModelError(f"ep={layout.ep}, but {type(model).__name__} has no stacked experts or MoE layers. Use ep=1.")
+    for path, module in modules.items():
+        if not isinstance(module, ExpertList):
+            require_faithful(module, path)
     degrees = {path: getattr(module, "ranks", None) or layout.ep for path, module in modules.items()}
     if max([layout.tp, *degrees.values()]) > 1:
         require_separate_experts(model)
@@ -44,12 +49,12 @@ class Experts:
             layout: [world.split(layout.groups(axis)) for axis in ("ep", "replica")]
             for layout in dict.fromkeys(layouts.values())
         }
-        by_slot = {slot: weight for weight in weights for slot in weight.slots}
+        by_name = {name: weight for weight in weights for name in weight.names}
         for path, layout in layouts.items():
             group, replicas = groups[layout]
             layer = ShardedExperts.take_over(model.get_submodule(path), group, tensor)
             if isinstance(layer, ShardedStacks):
-                mine = self._cut_stacks(layer, [by_slot[layer.module, name] for name in layer.stack_names])
+                mine = self._cut_stacks(layer, [by_name[f"{path}.{name}".lstrip(".")] for name in layer.stacked.names])
             elif layer.module.ranks:
                 mine = self._name_all_experts(layer, path, weights)
             else:
@@ -64,13 +69,14 @@ class Experts:
         for weight, (layer, name) in self._stacks.items():
             store = storage.stores.get(weight)
             if isinstance(store, LocalStore) and weight.trainable and len(weight.slots) == 1:
-                store.sink = layer.sinks[name] = GradientSink(weight.master)
+                store.sink = layer.stacked.sinks[name] = GradientSink(weight.master)
                 self.sinks.append(store.sink)
 
     def _cut_stacks(self, layer: ShardedStacks, stacks: list[Weight]) -> list[Weight]:
-        for weight, name in zip(stacks, layer.stack_names, strict=True):
+        for weight, name in zip(stacks, layer.stacked.names, strict=True):
             weight.narrow(0, *layer.placement.runs(layer.group.index))
-            self._stacks[weight] = layer, name
+            if name in layer.stacked.kernel_names:
+                self._stacks[weight] = layer, name
         return stacks
 
     def _name_all_experts(self, layer: ShardedList, path: str, weights: list[Weight]) -> list[Weight]:

@@ -2,18 +2,23 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sennit.hf import traits
 from sennit.moe.sharded import find_experts
 
 aten = torch.ops.aten
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.embedding}
+SAME_FOR_A_PART = {
+    getattr(torch.Tensor, name).__get__ for name in ("dtype", "device", "requires_grad", "is_cuda", "ndim")
+}
 
 
 def ghost_of(skeleton: nn.Module, device: torch.device, dtype: torch.dtype = torch.float32) -> nn.Module:
@@ -57,3 +62,17 @@ def example_inputs(model: nn.Module) -> dict[str, Any]:
     names = [p.name for p in named[:1]] or ["input_ids"]
     inputs = {names[0]: torch.ones(2, 4, first.in_features) if isinstance(first, nn.Linear) else ids}
     return inputs | {p.name: ids for p in named[1:] if p.default is p.empty}
+
+
+class ParameterReads(TorchFunctionMode):
+    """Reports each use of a parameter for which a part of it would not do, and the function that it goes to."""
+
+    def __init__(self, note: Callable[[nn.Parameter, Callable[..., Any]], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in tree_leaves((args, kwargs)) if func not in SAME_FOR_A_PART else ():
+            if isinstance(leaf, nn.Parameter):
+                self._note(leaf, func)
+        return func(*args, **kwargs or {})

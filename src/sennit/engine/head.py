@@ -8,10 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from sennit.engine.ghost import example_inputs, ghost_of, skipping_products
+from sennit.engine.ghost import ParameterReads, example_inputs, ghost_of, skipping_products
 from sennit.engine.structure import find_block_lists
 from sennit.hf import traits
 from sennit.tensor.logits import lazy_logits
@@ -20,7 +18,6 @@ from sennit.weights import Weight, skeleton_of
 from sennit.world import Group
 
 log = logging.getLogger("sennit")
-SAME_FOR_A_PART = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "requires_grad", "is_cuda", "ndim")}
 
 
 class Vocabulary:
@@ -109,11 +106,11 @@ def _used_only_by_their_modules(model: nn.Module, sets: list[list[Weight]], warn
     return [weights for weights in sets if weights[0] not in whole]
 
 
-class _Reads(TorchFunctionMode):
+class _Reads(ParameterReads):
     """Notes the tables that are used for anything but the lookups and products of their own modules."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(self._note_read)
         self.read_directly: set[Weight] = set()
         self._tables: dict[int, Weight] = {}
         self._allowed: tuple[Weight, Callable[..., Any]] | None = None
@@ -135,8 +132,6 @@ class _Reads(TorchFunctionMode):
 
         return forward
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in SAME_FOR_A_PART:
-            tables = {self._tables[id(leaf)] for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._tables}
-            self.read_directly |= {table for table in tables if (table, func) != self._allowed}
-        return func(*args, **kwargs or {})
+    def _note_read(self, parameter: nn.Parameter, func: Callable[..., Any]) -> None:
+        if (table := self._tables.get(id(parameter))) and (table, func) != self._allowed:
+            self.read_directly.add(table)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
-from sennit.engine.ghost import example_inputs, ghost_of, skipping_products
+from sennit.engine.ghost import ParameterReads, example_inputs, ghost_of, skipping_products
 from sennit.errors import LayoutError, ModelError
 from sennit.hf.plans import configured_plan, use_portable_attention
 from sennit.layout import divisors
@@ -146,7 +146,7 @@ class _Judge:
         }
         self.calls: dict[str, Call] = {}
         self._callers: dict[str, list[set[str]]] = defaultdict(list)
-        """For each run of a module, the roots that were running then."""
+        """For each run of a module and each read of its weights, the roots that were running then."""
         self._unreached = "a sample batch does not reach it"
         self._watch_a_run()
         for pairing in pairings if guesses_inputs else ():
@@ -160,6 +160,11 @@ class _Judge:
             running.add(root)
             self.calls.setdefault(root, (args, dict(kwargs)))
 
+        owners = {id(tensor): name.rpartition(".")[0] for name, tensor in ghost.named_parameters()}
+
+        def note_read(parameter: nn.Parameter, _: Any) -> None:
+            self._callers[owners.get(id(parameter), "")].append(set(running))
+
         for root in {pairing.root for pairing in self._pairings}:
             module = ghost.get_submodule(root)
             module.register_forward_pre_hook(partial(begin, root), with_kwargs=True)
@@ -167,7 +172,7 @@ class _Judge:
         for path, module in ghost.named_modules():
             module.register_forward_pre_hook(lambda *_, path=path: self._callers[path].append(set(running)))
         try:
-            with torch.no_grad(), skipping_products():
+            with torch.no_grad(), skipping_products(), ParameterReads(note_read):
                 ghost(**example_inputs(ghost))
         except Exception as error:
             # The inputs are a guess, which a model may reject in any way. What it did not reach then stays whole.

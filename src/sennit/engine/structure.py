@@ -19,7 +19,7 @@ def find_block_lists(model: nn.Module) -> list[list[nn.Module]]:
         children = list(module.children())
         is_list = isinstance(module, nn.ModuleList | nn.Sequential) and len(children) == len(module)
         # Only some of a list of experts run, and other ones on each rank.
-        if "expert" in name.lower():
+        if name.lower().endswith(("expert", "experts")):
             return
         if is_list and children and not any(isinstance(child, nn.ModuleList | nn.ModuleDict) for child in children):
             found.append(children)

@@ -79,7 +79,7 @@ def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **
         keywords.pop(key, None)
     name = None if isinstance(model, transformers.PreTrainedConfig) else os.fspath(model)
     config = keywords.pop("config", None) or (model if name is None else read_config(name, trust_remote_code, hub))
-    opened = _build(_with_overrides(config, keywords), trust_remote_code, implementations)
+    opened = build_model(with_overrides(config, keywords), trust_remote_code, implementations)
     initialise_buffers(opened, seed)
     skeleton = skeleton_of(opened)
     files = None if name is None else WeightFiles.find(name, skeleton, hub)
@@ -113,7 +113,7 @@ def read_config(name: str, trust_remote_code: bool, hub: dict[str, Any]) -> Any:
     raise ModelError(f"Cannot read {Path(name, 'config.json')}: {cause[:400]}")
 
 
-def _with_overrides(config: Any, overrides: dict[str, Any]) -> Any:
+def with_overrides(config: Any, overrides: dict[str, Any]) -> Any:
     config = copy.deepcopy(config)
     if getattr(config, "quantization_config", None):
         raise ModelError(
@@ -129,11 +129,11 @@ def _with_overrides(config: Any, overrides: dict[str, Any]) -> Any:
     return config
 
 
-def _build(config: Any, trust_remote_code: bool, implementations: dict[str, Any]) -> Any:
+def build_model(config: Any, trust_remote_code: bool, implementations: dict[str, Any], device: str = "meta") -> Any:
     stock = [getattr(transformers, name, None) for name in config.architectures or ()]
     keywords = {"dtype": torch.float32, **implementations}
     try:
-        with torch.device("meta"):
+        with torch.device(device):
             if stock and stock[0] is not None and isinstance(config, stock[0].config_class):
                 return stock[0]._from_config(config, **keywords)
             return transformers.AutoModelForCausalLM.from_config(

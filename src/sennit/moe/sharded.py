@@ -4,7 +4,6 @@ The seam is the experts interface of transformers: `forward(hidden, top_k_index,
 with flags for bias, transposition and gating. The router that calls it stays the model's own.
 """
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -12,11 +11,10 @@ import torch.distributed as dist
 from torch import nn
 
 from sennit.errors import ModelError
-from sennit.kernels.experts import fused_experts
-from sennit.kernels.parts import GradientSink, Recipe, Stacks, recognise
 from sennit.moe.dispatch import Trip, join_shares, take_share
-from sennit.moe.experts import ExpertList, GatedExperts, run_modules
+from sennit.moe.experts import ExpertList, run_modules
 from sennit.moe.placement import Placement
+from sennit.moe.stacks import Stacked
 from sennit.world import Group, seeded
 
 Block = TypeVar("Block", bound=nn.Module)
@@ -30,6 +28,11 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
         for path, module in model.named_modules()
         if isinstance(module, ExpertList) or all(hasattr(module, flag) for flag in flags)
     }
+
+
+def count_experts(module: Any) -> int:
+    """Before its weights are cut."""
+    return len(module) * (module.ranks or 1) if isinstance(module, ExpertList) else len(module.down_proj)
 
 
 def require_separate_experts(model: nn.Module) -> None:
@@ -56,13 +59,11 @@ class ShardedExperts:
     The ranks of `tensor` hold the same tokens. Each takes a share of them to the experts.
     """
 
-    def __init__(self, module: Any, experts: int, group: Group, tensor: Group) -> None:
+    def __init__(self, module: Any, group: Group, tensor: Group) -> None:
         self.module = module
         self.group = group
         self.tensor = tensor
-        self.placement = Placement.even(experts, group.size)
-        self.has_marked_choices = isinstance(module, ExpertList | GatedExperts)
-        self.on_choices: Callable[[torch.Tensor], None] = lambda choices: None
+        self.placement = Placement.even(count_experts(module), group.size)
         module.forward = self
 
     @staticmethod
@@ -81,7 +82,6 @@ class ShardedExperts:
         hidden = hidden_states.reshape(-1, hidden_states.shape[-1])  # [tokens, hidden]
         choices = top_k_index.reshape(-1, top_k_index.shape[-1]).long()  # [tokens, k]
         shares = top_k_weights.reshape(choices.shape)
-        self.on_choices(choices)
         tokens = len(choices)
         if self.tensor.size > 1:
             hidden, shares, choices = take_share(self.tensor, hidden, shares, choices)
@@ -106,25 +106,18 @@ class ShardedExperts:
 
 class ShardedStacks(ShardedExperts):
     def __init__(self, module: Any, group: Group, tensor: Group) -> None:
-        super().__init__(module, len(module.down_proj), group, tensor)
-        up = "gate_up_proj" if module.has_gate else "up_proj"
-        self.stack_names = [up, "down_proj", *([f"{up}_bias", "down_proj_bias"] if module.has_bias else [])]
-        self.sinks: dict[str, GradientSink] = {}
-        width = getattr(module, up).shape[2 if module.is_transposed else 1]
-        self._activation = recognise(module._apply_gate if module.has_gate else module.act_fn, width)
+        super().__init__(module, group, tensor)
+        self.stacked = Stacked(module)
 
     def _run_here(
         self, hidden: torch.Tensor, slots: torch.Tensor, shares: torch.Tensor, routed: int | None
     ) -> torch.Tensor:
-        stacks = Stacks(*(getattr(self.module, name) for name in self.stack_names))
-        sinks = (*(self.sinks.get(name) for name in self.stack_names), None, None)[:4]
-        recipe = Recipe(self._activation, self.module.is_transposed, sinks)
-        return fused_experts(hidden, slots, shares, stacks, recipe, routed)
+        return self.stacked(hidden, slots, shares, routed)
 
 
 class ShardedList(ShardedExperts):
     def __init__(self, module: Any, group: Group, tensor: Group) -> None:
-        super().__init__(module, len(module) * (module.ranks or 1), group, tensor)
+        super().__init__(module, group, tensor)
         self.members: list[nn.Module] = list(module) if module.ranks else [module[expert] for expert in self.held]
         self._is_trainable = any(parameter.requires_grad for parameter in module.parameters())
 
@@ -157,7 +150,7 @@ def shard_experts(block: Block, group: dist.ProcessGroup | None = None) -> Block
         if isinstance(sharded, ShardedList):
             module._modules = {name: expert for name, expert in module._modules.items() if expert in sharded.members}
             continue
-        for name in sharded.stack_names:
-            whole = getattr(module, name)
-            setattr(module, name, nn.Parameter(whole.detach()[sharded.held], whole.requires_grad))
+        for name in sharded.stacked.names:
+            whole, (owner, _, last) = module.get_parameter(name), name.rpartition(".")
+            setattr(module.get_submodule(owner), last, nn.Parameter(whole.detach()[sharded.held], whole.requires_grad))
     return block

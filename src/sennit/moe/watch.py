@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from sennit.moe.counting import count_choices
-from sennit.moe.sharded import ShardedExperts
+from sennit.moe.experts import ExpertList, GatedExperts
 
 
 class Choices(NamedTuple):
@@ -34,7 +34,8 @@ class Routing:
 
     is_token: torch.Tensor | None
     """[tokens], false for padding. None if there is no padding."""
-    raw_choices: list[tuple[int, ShardedExperts, torch.Tensor]] = field(default_factory=list)
+    raw_choices: list[tuple[int, int | None, torch.Tensor]] = field(default_factory=list)
+    """Each layer's place, its number of experts if its choices carry marks, and its choices."""
     scores: list[Scores] = field(default_factory=list)
 
     def mask(self, rows: torch.Tensor) -> torch.Tensor:
@@ -44,9 +45,8 @@ class Routing:
         return self.is_token
 
     def choices(self) -> Iterator[Choices]:
-        for index, layer, raw in self.raw_choices:
-            experts = layer.placement.experts
-            if layer.has_marked_choices:
+        for index, experts, raw in self.raw_choices:
+            if experts is not None:
                 yield Choices(index, raw % experts, self.mask(raw) & (raw[:, 0] < 2 * experts), raw >= experts)
             else:
                 yield Choices(index, raw, self.mask(raw))
@@ -55,13 +55,15 @@ class Routing:
 class RoutingWatch:
     """Records only inside `watching`, so recomputation in backward is never counted."""
 
-    def __init__(self, layers: Sequence[ShardedExperts], routers: Sequence[tuple[nn.Module, int]]) -> None:
-        """`routers` are the modules that give router logits, each with their place in its output."""
-        self.sizes = [*(layer.placement.experts for layer in layers), 1]
+    def __init__(
+        self, layers: Sequence[nn.Module], sizes: Sequence[int], routers: Sequence[tuple[nn.Module, int]]
+    ) -> None:
+        """`layers` are modules of `sizes` experts. `routers` give logits, each at this place in its output."""
+        self.sizes = [*sizes, 1]
         """The parts of a vector of totals: each layer's experts, then the dropped choices."""
         self._routing: Routing | None = None
         for index, layer in enumerate(layers):
-            layer.on_choices = partial(self._note_choices, index, layer)
+            layer.register_forward_hook(partial(self._note_choices, index), with_kwargs=True)
         for router, place in routers:
             router.register_forward_hook(partial(self._note_logits, place))
 
@@ -81,9 +83,11 @@ class RoutingWatch:
                 dropped.add_((is_dropped & is_token[:, None]).sum())
 
     # Only references are kept. Any work here would be missing when the block is recomputed.
-    def _note_choices(self, index: int, layer: ShardedExperts, choices: torch.Tensor) -> None:
+    def _note_choices(self, index: int, layer: nn.Module, args: Any, kwargs: Any, _output: Any) -> None:
         if self._routing is not None:
-            self._routing.raw_choices.append((index, layer, choices))
+            choices = args[1] if len(args) > 1 else kwargs["top_k_index"]
+            marked = self.sizes[index] if isinstance(layer, ExpertList | GatedExperts) else None
+            self._routing.raw_choices.append((index, marked, choices.reshape(-1, choices.shape[-1]).long()))
 
     def _note_logits(self, place: int, router: nn.Module, _inputs: Any, output: Any) -> None:
         if self._routing is not None:

@@ -77,18 +77,22 @@ class Settings:
         self.config_overrides()
 
     def config_overrides(self) -> dict[str, Any]:
-        overrides = {}
-        for item in self.override:
-            key, equals, text = item.partition("=")
-            if not (equals and key.isidentifier()):
-                raise OptionError(f"override={item!r} must be KEY=VALUE, such as attention_dropout=0.1.")
-            if key in ("seed", "revision", "attn_implementation", "trust_remote_code"):
-                raise OptionError(f"{key} is not a key of the config. Use --{key.replace('_', '-')}.")
-            try:
-                overrides[key] = json.loads(text)
-            except json.JSONDecodeError:
-                overrides[key] = PYTHON_CONSTANTS.get(text, text)
-        return overrides
+        return parse_overrides(self.override)
+
+
+def parse_overrides(items: Sequence[str]) -> dict[str, Any]:
+    overrides = {}
+    for item in items:
+        key, equals, text = item.partition("=")
+        if not (equals and key.isidentifier()):
+            raise OptionError(f"override={item!r} must be KEY=VALUE, such as attention_dropout=0.1.")
+        if key in ("seed", "revision", "attn_implementation", "trust_remote_code"):
+            raise OptionError(f"{key} is not a key of the config. Use --{key.replace('_', '-')}.")
+        try:
+            overrides[key] = json.loads(text)
+        except json.JSONDecodeError:
+            overrides[key] = PYTHON_CONSTANTS.get(text, text)
+    return overrides
 
 
 def _split_at_commas(_: type, tokens: Sequence[Token]) -> tuple[int | str, ...]:

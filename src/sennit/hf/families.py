@@ -1,0 +1,43 @@
+"""Finds the installed transformers' Mixture-of-Experts families. No list of them is kept by hand."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+SEAM = "@use_experts_implementation"
+_GEMMA = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
+_INDEXER = {"budget": 2048, "compress_ratio": 4, "head_dim": 256, "kv_heads": 1, "n_heads": 4}
+_QWEN = {f"indexer_{name}": value for name, value in _INDEXER.items()}
+COMPLETIONS: dict[str, dict[str, Any]] = {
+    "bert": {"is_decoder": True},
+    "deepseek_v2": {"num_experts_per_tok": 2, "moe_intermediate_size": 1408},
+    "dots1": {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1},
+    "gemma4": {"text_config": _GEMMA},
+    "gemma4_text": _GEMMA,
+    "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 8, "moe_topk": 2},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "qwen4_exp": {"text_config": _QWEN},
+    "qwen4_exp_text": _QWEN,
+}
+
+
+def moe_families() -> list[str]:
+    """The model types of the causal language models whose experts have the shared interface."""
+    models = Path(transformers.__file__).with_name("models")
+    return sorted(
+        family
+        for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if any(
+            SEAM in file.read_text("utf-8")
+            for file in (models / model_type_to_module_name(family)).glob("modeling_*.py")
+        )
+    )
+
+
+def sample_config(family: str) -> Any:
+    """The family's default config, completed where that leaves out its experts or cannot be built."""
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(COMPLETIONS.get(family, {})))

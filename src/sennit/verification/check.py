@@ -1,0 +1,92 @@
+"""`sennit.verify`: turns a name, a config or a model into a trial, and runs it on new ranks."""
+
+import copy
+import os
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from sennit.engine.batch import Batch, count_rows
+from sennit.errors import DataError, ModelError, OptionError
+from sennit.hf.opening import open_model, read_config, with_overrides
+from sennit.hf.shrink import shrink
+from sennit.launch import run_ranks
+from sennit.layout import Layout
+from sennit.options import Options
+from sennit.verification.compare import Trial, run_trial
+from sennit.verification.samples import ragged_batch, seeded_model, stock_model
+from sennit.verification.verdict import Verdict
+
+HOOKS = ("loss_fn", "count_fn", "tp_plan", "example")
+
+
+def verify(
+    model: Any,
+    batch: Batch | Sequence[Batch] | None = None,
+    *,
+    nproc: int,
+    full: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Verdict:
+    """Trains for a few steps on `nproc` new ranks, beside the unmodified model in one process, and compares the two.
+
+    `model` is a module of your own, which needs a `batch`. Or it is a Hub name, a folder or a config, which is shrunk
+    unless `full` is set. `options` are those of `parallelize`. The check runs in fp32, and without dropout.
+    """
+    hooks = {name: options.pop(name) for name in HOOKS if name in options}
+    settings = replace(Options.from_keywords({"clip": 1.0} | options), precision="fp32")
+    layout = Layout.of(nproc, settings)
+    batches = [batch] if isinstance(batch, Mapping) else list(batch or ())
+    if not all(map(count_rows, batches)):
+        raise DataError("A batch has no rows, so there is nothing to compare.")
+    if isinstance(model, nn.Module):
+        what, make_model = type(model).__name__, _copying(model, hooks)
+        make_unmodified = make_model
+        if not batches:
+            raise DataError("A model of your own needs a batch to be checked on: verify(model, batch, nproc=...).")
+    else:
+        hub: dict[str, Any] = {"revision": revision} if revision else {}
+        is_config = isinstance(model, transformers.PreTrainedConfig)
+        config = model if is_config else read_config(os.fspath(model), trust_remote_code, hub)
+        config = with_overrides(config, dict(overrides or {}))
+        if full and is_config:
+            raise OptionError("full=True needs weights. Pass the model's Hub name or folder, and not its config.")
+        if full:
+            hub["trust_remote_code"] = trust_remote_code
+            what, make_model = f"{model}, with its real weights", partial(open_model, model, config=config, **hub)
+            make_unmodified = partial(stock_model, os.fspath(model), config, hub)
+        else:
+            layers = sum(settings.cut or [settings.stages])
+            config = shrink(config, ep=layout.ep, tp=layout.tp, layers=layers, trust_remote_code=trust_remote_code)
+            text = config.get_text_config()
+            what = f"{config.model_type}, shrunk to {text.num_hidden_layers} layers of width {text.hidden_size}"
+            make_model = make_unmodified = partial(seeded_model, config, trust_remote_code)
+        batches = batches or [ragged_batch(layout.dp + 2, 11, config.get_text_config().vocab_size)]
+    degrees = ", ".join(f"{name}={getattr(settings, name)}" for name in ("ep", "tp", "pp", "zero"))
+    trial = Trial(f"{what}, on {nproc} ranks with {degrees}", make_model, make_unmodified, batches, settings, hooks)
+    return run_ranks(run_trial, nproc, trial, preload=(__name__,))[0]
+
+
+def _copying(model: nn.Module, hooks: Mapping[str, Any]) -> partial[nn.Module]:
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ModelError("This model has no weights yet. Pass its Hub name or folder to verify, or a loaded model.")
+    try:
+        pickle.dumps((type(model), hooks))
+    except (pickle.PicklingError, AttributeError) as error:
+        raise ModelError(
+            f"The ranks cannot be given the model or its functions ({error}). Define them at the top of a module."
+        ) from None
+    return partial(_fp32_copy, model)
+
+
+def _fp32_copy(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model).to("cpu", torch.float32)

@@ -1,0 +1,89 @@
+"""The models and batches that a check runs on."""
+
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from sennit.engine.batch import Batch, take_rows
+from sennit.hf.opening import build_model
+from sennit.moe.routers import Router
+from sennit.moe.sharded import find_experts
+from sennit.world import seeded
+
+RANDOMNESS = re.compile("dropout|pdrop|jitter|layerdrop")
+PLAIN_EXPERTS: dict[str, Any] = {"experts_implementation": "eager"}
+HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    batch: Batch
+    forces_routing: bool = False
+
+
+def steps_of(batches: Sequence[Batch], has_experts: bool) -> list[Step]:
+    """Each batch, then fewer rows than ranks, then all tokens on the same few experts."""
+    steps = [Step(f"batch {number}", batch) for number, batch in enumerate(batches, start=1)]
+    forced = Step("forced routing" if has_experts else "batch 1 again", batches[0], forces_routing=True)
+    return [*steps, Step("one row", take_rows(batches[0], 0, 1)), forced]
+
+
+def ragged_batch(rows: int, length: int, vocabulary: int) -> Batch:
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(3, min(vocabulary, 100), (rows, length), generator=generator)
+    mask = torch.arange(length) < length - torch.arange(rows)[:, None] * 3 % (length - 2)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+
+
+def seeded_model(config: Any, trust_remote_code: bool = False) -> nn.Module:
+    with seeded(0, HOST), torch.no_grad():
+        model = build_model(copy.deepcopy(config), trust_remote_code, PLAIN_EXPERTS, "cpu")
+        # Biases that start at zero, and norms that start at one, hide mistakes.
+        for tensor in model.state_dict().values():
+            if tensor.is_floating_point() and tensor.numel() and (tensor == tensor.flatten()[0]).all():
+                tensor.add_(torch.randn_like(tensor) * 0.1)
+    return model.train()
+
+
+def stock_model(name: str, config: Any, keywords: dict[str, Any]) -> nn.Module:
+    """Loaded by transformers itself, so that the check covers Sennit's own reading of the files."""
+    kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
+    return kind.from_pretrained(name, config=config, dtype=torch.float32, **PLAIN_EXPERTS, **keywords).train()
+
+
+def without_randomness(model: nn.Module) -> nn.Module:
+    """Random numbers are a stated exception to equality."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+        if isinstance(module, Router):
+            drop = "position" if module.options.drop == "random" else module.options.drop
+            module.options = replace(module.options, jitter=0.0, noise=0.0, sample_second=False, drop=drop)
+        for holder in filter(None, (vars(module), getattr(getattr(module, "config", None), "__dict__", None))):
+            holder.update({k: 0.0 for k, value in holder.items() if RANDOMNESS.search(k) and isinstance(value, float)})
+    return model
+
+
+@contextmanager
+def routing_of(step: Step, model: nn.Module) -> Iterator[None]:
+    def first_experts(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_floating_point():
+            return tensor
+        return torch.arange(tensor.shape[-1], dtype=tensor.dtype, device=tensor.device).expand_as(tensor).contiguous()
+
+    def force(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        return tree_map_only(torch.Tensor, first_experts, (args, kwargs))
+
+    with ExitStack() as hooks:
+        for experts in find_experts(model).values() if step.forces_routing else ():
+            hooks.enter_context(experts.register_forward_pre_hook(force, with_kwargs=True))
+        yield
