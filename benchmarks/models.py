@@ -21,12 +21,13 @@ from sennit.verification.compare import Trial, run_trial
 from sennit.verification.samples import ragged_batch, seeded_model
 
 DENSE = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "gpt2", "bert"]
+MULTIMODAL = ["aria", "glm5_next", "minimax_m3_vl", "mistral4", "qwen3_vl_moe"]
 BATCH = ragged_batch(3, 11, 100)
 INTRODUCTION = """# Models
 
 `make models` writes this page. It takes each causal language model of transformers {version} that has the shared
-experts interface, and some common dense ones, and shrinks it as [`sennit verify`](verify.md) does. All ran on the CPU,
-in fp32.
+experts interface, then some multimodal and dense ones, and shrinks it as [`sennit verify`](verify.md) does. All ran
+on the CPU, in fp32, on text alone.
 
 - **EP**: equal to one process with `ep=2` on 2 ranks. For a dense model, with ZeRO 1 alone.
 - **TP** and **PP**: equal with `ep=2, tp=2, pp=2` on 4 ranks. Where that is refused, each is tried without the other.
@@ -109,7 +110,7 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     results, rows, reasons = {}, [], []
-    for family in arguments.families or [*moe, *DENSE]:
+    for family in arguments.families or [*moe, *MULTIMODAL, *DENSE]:
         results[family] = result = check_family(family)
         print(family, {kind: text for kind, text in result.items() if text != "equal"} or "equal", flush=True)
         cells = [result[kind].partition(":")[0] for kind in ("ep", "tp", "pp", "files")]

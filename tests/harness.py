@@ -3,7 +3,16 @@
 from sennit.launch import run_ranks
 
 # Ranks are forked from a server that has imported these, so that they start in a fraction of a second.
-PRELOAD = ("harness", "families", "reference", "parity", "pytest", "hypothesis", "sennit.train.loop")
+PRELOAD = (
+    "harness",
+    "families",
+    "reference",
+    "parity",
+    "pytest",
+    "hypothesis",
+    "sennit.train.loop",
+    "sennit.verification",
+)
 
 
 def on_ranks(function, ranks, *args, timeout=120):

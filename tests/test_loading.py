@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -229,3 +230,23 @@ def test_damaged_files_are_never_replaced_by_seeded_weights(saved):
     file.rename(saved / "pytorch_model.bin")
     with pytest.raises(ModelError, match=r"only pytorch_model\.bin"):
         sennit.open_model(saved)
+
+
+def test_quantized_or_misshapen_weights_are_refused_with_their_file(saved):
+    file = saved / "model.safetensors"
+    with pytest.raises(sennit.ModelError, match=r"model\.safetensors gives .* but the config says"):
+        sennit.open_model(saved, hidden_size=64)
+    tensors = load_file(file)
+    save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"].to(torch.int8)}, file)
+    with pytest.raises(sennit.ModelError, match=r"model\.safetensors holds lm_head.weight as I8, and quantized"):
+        sennit.open_model(saved)
+
+
+def test_remote_code_runs_only_if_allowed(tmp_path):
+    config = {"model_type": "unheard_of", "auto_map": {"AutoConfig": "own.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    for call in (sennit.open_model, partial(sennit.verify, nproc=1)):
+        with pytest.raises(sennit.ModelError, match="--trust-remote-code"):
+            call(tmp_path)
+    assert not (tmp_path / "ran").exists()

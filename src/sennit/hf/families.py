@@ -6,7 +6,8 @@ from typing import Any
 
 import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as MULTIMODAL
 
 SEAM = "@use_experts_implementation"
 _GEMMA = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
@@ -27,17 +28,17 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
 
 def moe_families() -> list[str]:
     """The model types of the causal language models whose experts have the shared interface."""
-    models = Path(transformers.__file__).with_name("models")
-    return sorted(
-        family
-        for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        if any(
-            SEAM in file.read_text("utf-8")
-            for file in (models / model_type_to_module_name(family)).glob("modeling_*.py")
-        )
-    )
+    return sorted(filter(_has_seam, CAUSAL))
+
+
+def _has_seam(family: str) -> bool:
+    folder = Path(transformers.__file__).with_name("models") / model_type_to_module_name(family)
+    return any(SEAM in file.read_text("utf-8") for file in folder.glob("modeling_*.py"))
 
 
 def sample_config(family: str) -> Any:
     """The family's default config, completed where that leaves out its experts or cannot be built."""
-    return transformers.AutoConfig.for_model(family, **copy.deepcopy(COMPLETIONS.get(family, {})))
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(COMPLETIONS.get(family, {})))
+    if family not in CAUSAL:  # A multimodal model.
+        config.architectures = [MULTIMODAL[family]]
+    return config

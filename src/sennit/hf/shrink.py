@@ -38,12 +38,16 @@ def shrink(config: Any, *, ep: int = 1, tp: int = 1, layers: int = 1, trust_remo
     """The degrees are the layout's, and `layers` is the least number that it needs."""
     values = config.to_dict()
     text = values.get("text_config") or values
+    hidden = text.get("hidden_size")
     _narrow(text, ep, tp)
     for name in config.sub_configs:
         # A tower for images or sound does not run on text. It only has to be there.
         if values.get(name) and values[name] is not text:
-            _narrow(values[name], ep, tp)
-            _keep_layers(values[name], 1)
+            tower = values[name]
+            outputs = [key for key, value in tower.items() if value == hidden and re.search("out|proj|text", key)]
+            _narrow(tower, ep, tp)
+            _keep_layers(tower, 1)
+            tower.update(dict.fromkeys(outputs, text.get("hidden_size")))
 
     def build(layers: int | None) -> tuple[Any, set[str]]:
         shorter = copy.deepcopy(values)
@@ -93,13 +97,15 @@ def _narrow(values: dict[str, Any], ep: int, tp: int) -> None:
     hidden = [holder[key] for holder, key in _settings(values, HIDDEN)]
     implied = [size // values[heads_name] for size in hidden if heads_name and not values.get("head_dim")]
     narrowing = _divide(values, HEAD_WIDTHS, HEAD_WIDTH, *implied)
-    factor = _divide(values, HEADS, unit) * narrowing
+    # Head counts that `tp` does not divide stay as they are, so that the small model is refused if the real one is.
+    counts = math.gcd(*(holder[key] for holder, key in _settings(values, HEADS) if holder[key] > 1))
+    factor = _divide(values, HEADS, counts if counts % tp else unit) * narrowing
     step = math.lcm(8, 2 * values[heads_name]) if heads_name else 8
     for holder, key in _settings(values, HIDDEN):
         # Where the heads have a width of their own, and no Mamba layer expands it, the hidden size is free.
         is_free = values.get("head_dim") and not any("expand" in name for name in values)
         holder[key] = -(-min(holder[key] // factor, 32 if is_free else holder[key]) // step) * step
-    for holder, key in _settings(values, re.compile("_in_dim$")):
+    for holder, key in _settings(values, re.compile("_in(put)?_(dim|size)$")):
         holder[key] = values["hidden_size"] if holder[key] == before.get("hidden_size") else holder[key]
     for holder, key in _settings(values, WIDTHS):
         holder[key] = min(holder[key], 8 * unit + holder[key] % unit)

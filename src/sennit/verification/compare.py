@@ -9,6 +9,7 @@ from torch import nn
 
 from sennit.engine import parallelize
 from sennit.engine.batch import Batch
+from sennit.errors import ModelError, SennitError
 from sennit.moe.sharded import find_experts
 from sennit.options import Options
 from sennit.verification.alone import Alone, Objective, ReversedSums, sgd
@@ -82,7 +83,15 @@ def _is_random(alone: Alone, trial: Trial, device: torch.device) -> bool:
     losses = []
     for seed in (1, 2):
         with seeded(seed, device), torch.no_grad():
-            losses.append(alone.loss(trial.batches[0]))
+            try:
+                losses.append(alone.loss(trial.batches[0]))
+            except SennitError:
+                raise
+            except Exception as error:  # The model's own code can raise anything.
+                raise ModelError(
+                    f"The unmodified model fails in one process ({error!r}), so there is nothing to compare with. "
+                    "Check the batch or, for a shrunk model, use --full."
+                ) from error
     return abs(losses[0] - losses[1]) > 1e-6 * abs(losses[0])
 
 
