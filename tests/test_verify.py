@@ -38,7 +38,7 @@ def test_the_command_with_real_weights(tmp_path, capsys):
 
 def test_a_layout_that_does_not_fit_is_refused_as_training_would(tmp_path, capsys):
     tiny_config("llama", num_attention_heads=6, num_key_value_heads=3, hidden_size=96).save_pretrained(tmp_path)
-    assert main(["verify", str(tmp_path), "--nproc", "2", "--tp", "2"]) == 1
+    assert main(["verify", str(tmp_path), "--nproc", "2", "--tp", "2"]) == 2
     assert "tp=2 does not fit" in capsys.readouterr().err
 
 
