@@ -253,3 +253,20 @@ def run_the_example():
 def test_the_moved_script_learns():
     losses, silent = on_ranks(run_the_example, 2)
     assert len(losses) == 6 and losses[-1] < 0.6 * losses[0] and not silent
+
+
+def resume_with_another_ep_size(folder):
+    schedule = {"type": "WarmupLR", "params": {"warmup_num_steps": 10, "warmup_max_lr": 0.1}}
+    first = start(load(Net(ep=(2, 2), **DETERMINED), whole_state(**DETERMINED)), config(1, scheduler=schedule))
+    second = start(Net(ep=(1, 4), **DETERMINED), config(2, scheduler=schedule))
+    assert second.load_checkpoint(folder) == (None, None)
+    train(first, range(2))
+    first.save_checkpoint(folder, client_state={"epoch": 3})
+    assert second.load_checkpoint(folder) == (str(folder / "global_step2"), {"epoch": 3})
+    assert second.global_steps == 2
+    assert train(second, range(2, 5)) == pytest.approx(train(first, range(2, 5)), rel=1e-5)
+    assert second.get_lr() == first.get_lr()
+
+
+def test_a_checkpoint_loads_with_another_ep_size_and_stage(tmp_path):
+    on_ranks(resume_with_another_ep_size, 4, tmp_path)

@@ -1,1 +1,1 @@
-"""Moves weights between the ranks and whole tensors or files."""
+"""Moves weights and training state between the ranks and whole tensors or files."""

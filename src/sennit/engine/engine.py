@@ -1,7 +1,7 @@
 """Runs training steps on a model that `parallelize` has laid out."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from sennit.checkpoint.gather import gather_everywhere
+from sennit.checkpoint.gather import gather_everywhere, gather_on_first
 from sennit.engine.batch import Batch, Cutter, Share, count_rows, padding_mask
 from sennit.engine.parts import Parts
 from sennit.engine.passes import Tally
 from sennit.engine.report import Report, merge
+from sennit.engine.saving import Saver
 from sennit.errors import DataError, LayoutError, OptionError
 from sennit.hf.export import export_model
 from sennit.layout import Layout
+from sennit.options import require_count
+from sennit.weights import Weight
 
 
 class Engine:
@@ -30,6 +33,7 @@ class Engine:
         self._since_update: Report | None = None
         self._by_hand: Tally | None = None
         self._awaits_backward = False
+        self._saver = Saver(parts)
 
     @property
     def model(self) -> nn.Module:
@@ -60,6 +64,16 @@ class Engine:
     @property
     def loss_scale(self) -> float:
         return self._parts.updater.scale.value
+
+    @property
+    def steps(self) -> int:
+        """Updates so far, skipped ones too. A checkpoint keeps it."""
+        return self._parts.updater.steps
+
+    @property
+    def micro_batch(self) -> int | None:
+        """The rows in one pass. None if they follow from the batch and the layout."""
+        return self._cutter.micro_batch
 
     def step(self, batch: Batch, *, local: bool = False) -> Report:
         """`forward_backward`, then `update`."""
@@ -129,12 +143,47 @@ class Engine:
         parts = {store.weight: store.gradient() / self.loss_scale for store in storage.trainable}
         return gather_everywhere([w for w in self._parts.weights if w.trainable], parts, self._parts.world)
 
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        extra: Mapping[str, Any] | None = None,
+        keep: int | None = None,
+        background: bool = False,
+    ) -> Path:
+        """Adds a checkpoint to `folder`, and returns its path. `keep` then removes all but that many, newest first.
+
+        `extra` is rank 0's plain values, which `load` returns. With `background`, a copy is written while training
+        goes on, and `wait_for_save` or the next `save` or `load` raises any error.
+        """
+        if keep is not None:
+            require_count("keep", keep)
+        if self._since_update is not None:
+            raise OptionError("A checkpoint holds no gradients, and some are waiting. Call update before save.")
+        return self._saver.save(Path(folder), extra or {}, keep, background)
+
+    def wait_for_save(self) -> None:
+        self._saver.wait()
+
+    def load(self, folder: str | os.PathLike[str], *, optimizer: bool = True) -> dict[str, Any]:
+        """Loads a checkpoint, or the newest whole one in `folder`, whatever layout saved it. Returns its `extra`.
+
+        With `optimizer=False` it loads the weights alone.
+        """
+        extra = self._saver.load(Path(folder), optimizer)
+        self._since_update = self._by_hand = None
+        return extra
+
     def export(
         self, folder: str | os.PathLike[str], dtype: torch.dtype | str | None = None, *, overwrite: bool = False
     ) -> None:
         """Writes safetensors files, and the config of a transformers model. The default type is fp32."""
         parts = self._parts
-        export_model(parts.skeleton, parts.weights, parts.world, Path(folder), dtype, overwrite)
+
+        def fetch(layer: list[Weight]) -> list[torch.Tensor]:
+            return gather_on_first(layer, {weight: weight.master for weight in layer if weight.held}, parts.world)
+
+        export_model(parts.skeleton, parts.weights, fetch, parts.world, Path(folder), dtype, overwrite)
 
     def _share(self, batch: Batch, local: bool) -> Share:
         task = self._parts.passes.task

@@ -6,35 +6,43 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from sennit.checkpoint.gather import gather_on_first
+from sennit.checkpoint.gather import whole_dtype
+from sennit.checkpoint.state import newest_state
+from sennit.checkpoint.tensors import Part, PartReader
 from sennit.errors import OptionError, StorageError
 from sennit.hf.files import INDEX, SINGLE
+from sennit.hf.opening import build_model, read_config
+from sennit.region import Region
 from sennit.weights import Weight
-from sennit.world import World
+from sennit.world import Group, World
 from sennit.zero.storage import DTYPES
 
+WEIGHT = "weights/{}"
+"""A weight's key in a checkpoint."""
 WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def export_model(
     skeleton: Any,
     weights: Sequence[Weight],
+    fetch: Callable[[list[Weight]], list[torch.Tensor]],
     world: World,
     folder: Path,
     dtype: torch.dtype | str | None,
     overwrite: bool,
 ) -> None:
-    """`skeleton` is the unmodified model without values. Every rank calls this, and rank 0 writes."""
+    """`skeleton` is the unmodified model without values. Rank 0 writes the whole tensors that `fetch` gives it."""
     dtype = _export_dtype(dtype)
     layers: dict[str, list[Weight]] = {}
     for weight in weights:
@@ -46,7 +54,7 @@ def export_model(
             if world.rank == 0:
                 writer.start(overwrite)
         for layer in layers.values():
-            wholes = gather_on_first(layer, {weight: weight.master for weight in layer if weight.held}, world)
+            wholes = fetch(layer)
             with world.together():
                 if world.rank == 0:
                     writer.add(layer, wholes)
@@ -55,6 +63,63 @@ def export_model(
                 writer.finish()
     finally:
         writer.discard()
+
+
+def describe_model(skeleton: Any, weights: Sequence[Weight]) -> dict[str, Any]:
+    """What a checkpoint has to hold for `export_checkpoint`."""
+    records = [
+        {
+            "names": weight.names,
+            "shape": list(weight.shape),
+            "may_round": weight.is_parameter and not weight.keeps_digits,
+        }
+        for weight in weights
+    ]
+    if not isinstance(skeleton, PreTrainedModel):
+        return {"weights": records}
+    config = json.loads(skeleton.config.to_json_string()) | {"architectures": [type(skeleton).__name__]}
+    generation = json.loads(skeleton.generation_config.to_json_string()) if skeleton.can_generate() else None
+    return {"weights": records, "config": config, "generation_config": generation}
+
+
+def export_checkpoint(
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    *,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+) -> None:
+    """Runs in one process, with one layer in memory at a time."""
+    world = World(torch.device("cpu"), Group(), Group())
+    path, state = newest_state(checkpoint, world)
+    reader, weights = PartReader(path), []
+    for record in state["model"]["weights"]:
+        shape, stored = (
+            torch.Size(record["shape"]),
+            reader.stored.get(WEIGHT.format(record["names"][0]), torch.empty(0)),
+        )
+        weights.append(
+            Weight(record["names"], [], shape, stored.dtype, record["may_round"], False, Region.whole(shape))
+        )
+
+    def fetch(layer: list[Weight]) -> list[torch.Tensor]:
+        wholes = {WEIGHT.format(weight.name): torch.empty(weight.shape, dtype=whole_dtype(weight)) for weight in layer}
+        reader.fill({key: Part.whole(whole) for key, whole in wholes.items()})
+        return list(wholes.values())
+
+    export_model(_rebuild(state["model"], trust_remote_code), weights, fetch, world, Path(out), dtype, overwrite)
+
+
+def _rebuild(description: Mapping[str, Any], trust_remote_code: bool) -> Any:
+    if "config" not in description:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(description["config"]))
+        skeleton = build_model(read_config(folder, trust_remote_code, {}), trust_remote_code, {})
+    if description["generation_config"] is not None:
+        skeleton.generation_config = transformers.GenerationConfig.from_dict(description["generation_config"])
+    return skeleton
 
 
 def _export_dtype(dtype: torch.dtype | str | None) -> torch.dtype:

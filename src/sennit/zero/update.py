@@ -42,9 +42,9 @@ class Updater:
     def __init__(
         self, weights: Sequence[Weight], storage: Storage, optimizer: Any, clip: float | None, scale: LossScale
     ) -> None:
-        self.scale = scale
+        self.scale, self.steps = scale, 0
         self._stores = [storage.stores.get(weight) for weight in weights if weight.trainable]
-        self._storage, self._optimizer, self._clip = storage, optimizer, clip
+        self._storage, self.optimizer, self._clip = storage, optimizer, clip
 
     def survey(self) -> torch.Tensor:
         """This rank's share of the squared norm, then which weights it has a gradient for. Sum it over all ranks."""
@@ -64,6 +64,7 @@ class Updater:
             clipping = max(1.0, (norm + 1e-6) / self._clip) if self._clip else 1.0
             self._step(gradients, self.scale.value * clipping)
         self.scale.adapt(skipped)
+        self.steps += 1
         if skipped:
             scaling = f" The loss scale is now {self.scale.value:g}." if self.scale.growth_interval else ""
             log.warning("The gradient is not finite, so this step is skipped on all ranks.%s", scaling)
@@ -74,7 +75,7 @@ class Updater:
     def _step(self, gradients: dict[torch.Tensor, torch.Tensor], divisor: float) -> None:
         for store in self._storage.trainable:
             store.weight.master.grad = gradients.get(store.weight.master)
-        optimizer = self._optimizer
+        optimizer = self.optimizer
         is_fused_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
             group["fused"] for group in optimizer.param_groups
         )

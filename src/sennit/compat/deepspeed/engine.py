@@ -1,16 +1,21 @@
 """DeepSpeed's engine calls, on the hand-written loop of Sennit's engine."""
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from sennit.checkpoint.folder import write_durably
 from sennit.compat.deepspeed.config import Config
 from sennit.compat.deepspeed.parameters import ScriptParameters
 from sennit.engine.engine import Engine
 from sennit.errors import OptionError
+
+COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
 class DeepSpeedEngine(nn.Module):
@@ -75,6 +80,51 @@ class DeepSpeedEngine(nn.Module):
         every = self._config["steps_per_print"]
         if every and self.global_steps % every == 0 and self.global_rank == 0:
             print(f"step={self.global_steps} loss={report.loss:.4f} skipped={self.skipped_steps} lr={self.get_lr()}")
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Writes Sennit's format to `save_dir/tag`, frozen parameters always included. Every rank must call it."""
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        counters = {name: getattr(self, name) for name in COUNTERS}
+        schedule = self.lr_scheduler.state_dict() if self.lr_scheduler is not None else None
+        self._seen.adopt_writes()
+        extra = {"client_state": dict(client_state or {}), "counters": counters, "lr_scheduler": schedule}
+        self._engine.save(Path(save_dir, tag), extra=extra, keep=1)
+        with self._engine._parts.world.together():
+            if save_latest and self.global_rank == 0:
+                write_durably(Path(save_dir, ".latest"), tag.encode())
+                Path(save_dir, ".latest").replace(Path(save_dir, "latest"))
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Returns the path and the client's state, or two Nones if nothing has been saved. It is always strict."""
+        latest = Path(load_dir, "latest")
+        if tag is None and not latest.exists():
+            return None, None
+        path = Path(load_dir, latest.read_text().strip() if tag is None else str(tag))
+        extra = self._engine.load(path, optimizer=load_optimizer_states and not load_module_only)
+        self._seen.have_gradients = False
+        if not load_module_only:
+            vars(self).update({name: extra["counters"][name] for name in COUNTERS})
+            # The gradients of a batch that was half done are gone.
+            self.micro_steps = self.global_steps * self.gradient_accumulation_steps()
+            if load_lr_scheduler_states and self.lr_scheduler is not None and extra["lr_scheduler"] is not None:
+                self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+        return str(path), extra["client_state"]
 
     def _require_optimizer(self) -> None:
         if self.optimizer is None:

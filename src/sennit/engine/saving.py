@@ -1,0 +1,149 @@
+"""What a checkpoint holds, by the names and shapes of the unmodified model, so that no layout shows in it."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sennit.checkpoint import folder as folders
+from sennit.checkpoint.state import encode, newest_state, write_checkpoint
+from sennit.checkpoint.tensors import Part, PartReader
+from sennit.engine.parts import Parts
+from sennit.errors import ModelError
+from sennit.hf.export import WEIGHT, describe_model
+from sennit.weights import Weight
+from sennit.world import Group, World
+
+MOMENT = "optimizer/{}/{}"
+NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+
+
+class Saver:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._optimizer = parts, parts.updater.optimizer
+        self._pending: Future[None] | None = None
+        self._aside: World | None = None
+
+    def save(self, folder: Path, extra: Mapping[str, Any], keep: int | None, background: bool) -> Path:
+        self.wait()
+        world, (tensors, values) = self._parts.world, self._tensors()
+        values = {name: value for each in world.gather_objects(values) for name, value in each.items()}
+        with world.together():
+            state = encode(self._state(values, extra))
+            path = folders.start(folder, self._parts.updater.steps) if world.rank == 0 else folder
+        path = world.gather_objects(path)[0]
+        if not background:
+            write_checkpoint(path, tensors, state, keep, world)
+            return path
+        if self._aside is None:
+            # The writing thread's messages must not mix with those of the steps that go on meanwhile.
+            self._aside = replace(world, control=Group.of(dist.new_group(backend="gloo"))) if world.size > 1 else world
+        copies = {key: part._replace(stored=part.stored.detach().to("cpu", copy=True)) for key, part in tensors.items()}
+        thread = ThreadPoolExecutor(1)
+        self._pending = thread.submit(write_checkpoint, path, copies, state, keep, self._aside)
+        thread.shutdown(wait=False)
+        return path
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def load(self, folder: Path, with_optimizer: bool) -> dict[str, Any]:
+        self.wait()
+        parts = self._parts
+        path, state = newest_state(folder, parts.world)
+        with parts.world.together():
+            self._check_fits(path, state, with_optimizer)
+            reader = PartReader(path)
+            held = [weight for weight in parts.weights if weight.held]
+            tensors = {WEIGHT.format(weight.name): _like_master(weight, weight.master) for weight in held}
+            if with_optimizer:
+                tensors |= self._make_room(reader, state["optimizer"]["values"], held)
+            reader.fill(tensors)
+        if with_optimizer:
+            self._restore(state)
+        parts.storage.clear_gradients()
+        parts.storage.refresh()
+        return state["extra"]
+
+    def _tensors(self) -> tuple[dict[str, Part], dict[str, dict[str, Any]]]:
+        """This rank's parts, and what the optimizer keeps for its weights that is not a tensor."""
+        tensors, values = {}, {}
+        for weight in (weight for weight in self._parts.weights if weight.held and weight.owned):
+            tensors[WEIGHT.format(weight.name)] = _like_master(weight, weight.master)
+            for key, value in self._optimizer.state.get(weight.master, {}).items():
+                if not isinstance(value, torch.Tensor):
+                    values[weight.name] = values.get(weight.name, {}) | {key: value}
+                else:
+                    is_moment = value.shape == weight.master.shape
+                    tensors[MOMENT.format(weight.name, key)] = (
+                        _like_master(weight, value) if is_moment else Part.whole(value)
+                    )
+        return tensors, values
+
+    def _state(self, values: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+        updater, randomness = self._parts.updater, self._parts.passes.randomness
+        groups = [{k: v for k, v in group.items() if k not in NOT_SETTINGS} for group in self._optimizer.param_groups]
+        scale = updater.scale
+        return {
+            "model": describe_model(self._parts.skeleton, self._parts.weights),
+            "optimizer": {"kind": type(self._optimizer).__name__, "groups": groups, "values": values},
+            "steps": updater.steps,
+            "loss_scale": (scale.value, scale.good_steps) if scale.growth_interval else None,
+            "random": (randomness.seed, randomness.rounds),
+            "extra": dict(extra),
+        }
+
+    def _check_fits(self, path: Path, state: Mapping[str, Any], with_optimizer: bool) -> None:
+        saved = {record["names"][0]: record["shape"] for record in state["model"]["weights"]}
+        ours = {weight.name: list(weight.shape) for weight in self._parts.weights}
+        for name in (name for name in saved | ours if saved.get(name) != ours.get(name)):
+            raise ModelError(
+                f"{path} is of another model: {name} is {saved.get(name, 'missing')} there, and "
+                f"{ours.get(name, 'missing')} here. Build the model as it was when it was saved."
+            )
+        theirs = state["optimizer"]["kind"], len(state["optimizer"]["groups"])
+        mine = type(self._optimizer).__name__, len(self._optimizer.param_groups)
+        if with_optimizer and theirs != mine:
+            raise ModelError(
+                f"{path} has the state of {theirs[0]} with {theirs[1]} parameter groups, and this is {mine[0]} with "
+                f"{mine[1]}. Use the same, or load the weights alone with optimizer=False."
+            )
+
+    def _make_room(self, reader: PartReader, values: Mapping[str, Any], held: list[Weight]) -> dict[str, Part]:
+        """Gives the optimizer empty state in this layout's shapes, and returns it to be filled."""
+        groups = {parameter: group for group in self._optimizer.param_groups for parameter in group["params"]}
+        optimized = {weight.name: weight for weight in held if weight.master in groups and weight.master.numel()}
+        states, tensors = self._optimizer.state, {}
+        states.clear()
+        for name in optimized.keys() & values.keys():
+            states[optimized[name].master].update(values[name])
+        for stored_key, like in reader.stored.items():
+            kind, _, rest = stored_key.partition("/")
+            name, _, key = rest.rpartition("/")
+            if kind != "optimizer" or (weight := optimized.get(name)) is None:
+                continue
+            group, is_moment = groups[weight.master], like.shape == weight.shape
+            # PyTorch keeps a step counter on the host, unless the step runs on the device alone.
+            on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+            shape, device = weight.master.shape if is_moment else like.shape, "cpu" if on_host else weight.master.device
+            value = states[weight.master][key] = torch.empty(shape, dtype=like.dtype, device=device)
+            tensors[stored_key] = _like_master(weight, value) if is_moment else Part.whole(value)
+        return tensors
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        updater, randomness = self._parts.updater, self._parts.passes.randomness
+        for group, settings in zip(self._optimizer.param_groups, state["optimizer"]["groups"], strict=True):
+            group.update(settings)
+        updater.steps, (randomness.seed, randomness.rounds) = state["steps"], state["random"]
+        if state["loss_scale"] and updater.scale.growth_interval:
+            updater.scale.value, updater.scale.good_steps = state["loss_scale"]
+
+
+def _like_master(weight: Weight, tensor: torch.Tensor) -> Part:
+    return Part(weight.shape, weight.region, tensor)
