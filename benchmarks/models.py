@@ -13,12 +13,12 @@ import transformers
 import sennit
 from sennit.engine.splitting import plan_splits
 from sennit.hf.families import moe_families, sample_config
-from sennit.hf.shrink import shrink
+from sennit.hf.shrink import seeded_model, shrink
 from sennit.launch import run_ranks, start_server
 from sennit.options import Options
 from sennit.verification.alone import sgd
 from sennit.verification.compare import Trial, run_trial
-from sennit.verification.samples import ragged_batch, seeded_model
+from sennit.verification.samples import ragged_batch
 
 DENSE = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "gpt2", "bert"]
 MULTIMODAL = ["aria", "glm5_next", "minimax_m3_vl", "mistral4", "qwen3_vl_moe"]

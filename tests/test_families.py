@@ -11,8 +11,7 @@ from families import ragged_batch, tiny_model
 from harness import on_ranks
 from sennit.engine.splitting import plan_splits
 from sennit.hf.families import moe_families, sample_config
-from sennit.hf.shrink import shrink
-from sennit.verification.samples import seeded_model
+from sennit.hf.shrink import seeded_model, shrink
 
 # Mamba, linear attention, a norm after each expert, ungated experts, several streams, state between blocks, images.
 SAMPLE = ["jamba", "qwen3_next", "ergo", "nemotron_h", "deepseek_v4", "zaya", "qwen3_vl_moe"]

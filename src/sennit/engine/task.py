@@ -50,7 +50,8 @@ class Task:
         if not isinstance(ids := batch.get("input_ids", batch.get("inputs_embeds")), torch.Tensor) or ids.ndim < 2:
             raise DataError(f"The batch needs input_ids, a tensor of [rows, length]. It has {list(batch)}.")
         if (mask := padding_mask(batch)) is not None and mask.shape != ids.shape[:2]:
-            raise DataError(f"attention_mask has the shape {list(mask.shape)}. It must be {list(ids.shape[:2])}.")
+            key = "real_tokens" if "real_tokens" in batch else "attention_mask"
+            raise DataError(f"{key} has the shape {list(mask.shape)}. It must be {list(ids.shape[:2])}.")
         for key in ("input_ids", "labels", "shift_labels") if self.shifts else ("input_ids",):
             if not isinstance(values := batch.get(key), torch.Tensor):
                 continue

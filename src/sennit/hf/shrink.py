@@ -6,12 +6,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from sennit.errors import ModelError
 from sennit.hf.opening import build_model
 from sennit.hf.traits import is_stock_block
+from sennit.world import seeded
 
+PLAIN_EXPERTS: dict[str, Any] = {"experts_implementation": "eager"}
 VOCABULARY = 131
 HEAD_WIDTH = 16
 HEADS = re.compile(
@@ -68,6 +71,16 @@ def shrink(config: Any, *, ep: int = 1, tp: int = 1, layers: int = 1, trust_remo
         if its_kinds >= kinds:
             return small
     return narrow
+
+
+def seeded_model(config: Any, trust_remote_code: bool = False) -> nn.Module:
+    with seeded(0, torch.device("cpu")), torch.no_grad():
+        model = build_model(copy.deepcopy(config), trust_remote_code, PLAIN_EXPERTS, "cpu")
+        # Biases that start at zero, and norms that start at one, hide mistakes.
+        for tensor in model.state_dict().values():
+            if tensor.is_floating_point() and tensor.numel() and (tensor == tensor.flatten()[0]).all():
+                tensor.add_(torch.randn_like(tensor) * 0.1)
+    return model.train()
 
 
 def _settings(values: dict[str, Any], pattern: re.Pattern[str]) -> Iterator[tuple[Any, Any]]:

@@ -15,12 +15,12 @@ from torch import nn
 from sennit.engine.batch import Batch, count_rows
 from sennit.errors import DataError, ModelError, OptionError
 from sennit.hf.opening import open_model, read_config, with_overrides
-from sennit.hf.shrink import shrink
+from sennit.hf.shrink import seeded_model, shrink
 from sennit.launch import run_ranks
 from sennit.layout import Layout
 from sennit.options import Options
 from sennit.verification.compare import Trial, run_trial
-from sennit.verification.samples import ragged_batch, seeded_model, stock_model
+from sennit.verification.samples import ragged_batch, stock_model
 from sennit.verification.verdict import Verdict
 
 HOOKS = ("loss_fn", "count_fn", "tp_plan", "example")

@@ -1,6 +1,5 @@
 """The models and batches that a check runs on."""
 
-import copy
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,14 +12,11 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from sennit.engine.batch import Batch, take_rows
-from sennit.hf.opening import build_model
+from sennit.hf.shrink import PLAIN_EXPERTS
 from sennit.moe.routers import Router
 from sennit.moe.sharded import find_experts
-from sennit.world import seeded
 
 RANDOMNESS = re.compile("dropout|pdrop|jitter|layerdrop")
-PLAIN_EXPERTS: dict[str, Any] = {"experts_implementation": "eager"}
-HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -42,16 +38,6 @@ def ragged_batch(rows: int, length: int, vocabulary: int) -> Batch:
     ids = torch.randint(3, min(vocabulary, 100), (rows, length), generator=generator)
     mask = torch.arange(length) < length - torch.arange(rows)[:, None] * 3 % (length - 2)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
-
-
-def seeded_model(config: Any, trust_remote_code: bool = False) -> nn.Module:
-    with seeded(0, HOST), torch.no_grad():
-        model = build_model(copy.deepcopy(config), trust_remote_code, PLAIN_EXPERTS, "cpu")
-        # Biases that start at zero, and norms that start at one, hide mistakes.
-        for tensor in model.state_dict().values():
-            if tensor.is_floating_point() and tensor.numel() and (tensor == tensor.flatten()[0]).all():
-                tensor.add_(torch.randn_like(tensor) * 0.1)
-    return model.train()
 
 
 def stock_model(name: str, config: Any, keywords: dict[str, Any]) -> nn.Module:

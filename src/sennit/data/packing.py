@@ -1,0 +1,74 @@
+"""Lays documents out in sequences, and writes them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import IO
+
+import numpy as np
+
+from sennit.data.columns import Chat, Text
+from sennit.data.tokens import LEARNED, Encoder
+
+
+class Packer:
+    """Writes all tokens to one file, and to another the place where each sequence ends."""
+
+    def __init__(
+        self, tokens: IO[bytes], bounds: IO[bytes], encoder: Encoder, seq_len: int, packing: bool, separates: bool
+    ) -> None:
+        self._tokens, self._bounds, self._encoder = tokens, bounds, encoder
+        self._seq_len, self._packing, self._separates = seq_len, packing, separates
+        self._filled = 0
+        self.tokens = self.learned = self.sequences = 0
+        self.shares_sequences = False
+        self.notes: Counter[str] = Counter()
+        bounds.write(np.int64(0).tobytes())
+
+    def add_all(self, examples: Iterable[Text | Chat]) -> None:
+        for example in examples:
+            if isinstance(example, Text):
+                self._add_text(example)
+                continue
+            documents = list(self._encoder.chat(example))
+            self.notes["rows skipped that have no answer"] += not documents
+            for tokens in documents:
+                self._add_whole(tokens)
+        self._end_sequence()
+
+    def _end_sequence(self) -> None:
+        if self._filled:
+            self._bounds.write(np.int64(self.tokens).tobytes())
+            self.sequences, self._filled = self.sequences + 1, 0
+
+    def _add_text(self, part: Text) -> None:
+        """Text runs on into the next sequence, so nothing is cut."""
+        if part.starts and not self._packing:
+            self._end_sequence()
+        self.shares_sequences |= part.starts and self._filled > 0
+        tokens = self._encoder.text(part)
+        while len(tokens):
+            room = self._seq_len - self._filled
+            self._write(tokens[:room])
+            tokens = tokens[room:]
+
+    def _add_whole(self, tokens: np.ndarray) -> None:
+        """An answer is of no use without its prompt, so the two stay in one sequence."""
+        kept = tokens[: self._seq_len]
+        if not (kept & LEARNED).any():
+            self.notes[f"rows skipped whose answer starts after {self._seq_len} tokens"] += 1
+            return
+        self.notes[f"rows cut to {self._seq_len} tokens"] += len(kept) < len(tokens)
+        self.notes["tokens cut"] += len(tokens) - len(kept)
+        if not (self._packing and self._separates) or self._filled + len(kept) > self._seq_len:
+            self._end_sequence()
+        self.shares_sequences |= self._filled > 0
+        self._write(kept)
+
+    def _write(self, tokens: np.ndarray) -> None:
+        # Nothing predicts a sequence's first token.
+        self.learned += int(np.count_nonzero(tokens[0 if self._filled else 1 :] & LEARNED))
+        self._tokens.write(tokens.tobytes())
+        self.tokens += len(tokens)
+        self._filled += len(tokens)
+        if self._filled == self._seq_len:
+            self._end_sequence()

@@ -1,0 +1,199 @@
+"""Reads each format as a stream, so that a file may be larger than memory and an error can name its line.
+
+Nothing here guesses a cell's type: "NA", "007" and "2024-01-02" stay the text that they are.
+"""
+
+import bz2
+import csv
+import gzip
+import io
+import itertools
+import json
+import lzma
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow
+import pyarrow.parquet
+
+from sennit.data import columns
+from sennit.data.columns import MAX_CHARACTERS, Chat, Text
+from sennit.data.options import DataOptions
+from sennit.data.sources import format_of
+from sennit.errors import DataError
+
+BLOCK = 2**16
+TITLE_LINES = 20
+NO_SEPARATOR = "\0"
+OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+OPENERS[".zst"] = lambda path, _: pyarrow.input_stream(path, compression="zstd")
+BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+Rows = Iterator[tuple[str, Any]]
+"""Each row, after the words that say where it is."""
+
+
+def read_file(path: Path, options: DataOptions, notes: Counter[str]) -> Iterator[Text | Chat]:
+    """`notes` counts what was left out."""
+    kind = format_of(path)
+    try:
+        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
+            if kind == "parquet":
+                yield from read_rows(_parquet_rows(raw, path), options, notes)
+                return
+            text = io.TextIOWrapper(raw, "utf-8-sig" if options.encoding == "utf-8" else options.encoding)
+            if kind == "text":
+                yield from _text_parts(text, path, notes)
+            else:
+                rows = _json_rows(text, path) if kind == "json" else _csv_rows(text, path, options, notes)
+                yield from read_rows(rows, options, notes)
+    except UnicodeError as error:
+        raise _wrong_encoding(path, f"is not {options.encoding.upper()} text ({error})") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+        raise DataError(f"Cannot read {path}: {error}. Check that it is whole, and what its name says.") from None
+
+
+def read_rows(rows: Iterable[tuple[str, Any]], options: DataOptions, notes: Counter[str]) -> Iterator[Text | Chat]:
+    chosen = None
+    for where, row in rows:
+        if not isinstance(row, dict):
+            raise DataError(f'{where} is {str(row)[:60]!r}. A row must be an object, such as {{"text": "..."}}.')
+        chosen = chosen or columns.choose_columns(list(row), options, where)
+        if example := columns.example_of(row, chosen, where):
+            yield example
+        else:
+            notes["empty rows skipped"] += 1
+
+
+def _wrong_encoding(path: Path, cause: str) -> DataError:
+    return DataError(f"The data file {path} {cause}. Save it as UTF-8, or give --encoding, such as utf-16 or cp1252.")
+
+
+def _checked(text: str, path: Path) -> str:
+    if "\0" in text:
+        raise _wrong_encoding(path, "has NUL bytes, so it is binary or UTF-16")
+    return text
+
+
+def _text_parts(file: IO[str], path: Path, notes: Counter[str]) -> Iterator[Text]:
+    held, starts = _checked(file.read(BLOCK), path), True
+    while more := _checked(file.read(BLOCK), path):
+        # Tokenizers start a new token at the space before a word, so a cut there changes nothing.
+        cut = found.end() if (found := LAST_WORD_END.match(held)) else len(held)
+        yield Text(str(path), held[:cut], starts, ends=False)
+        held, starts = held[cut:] + more, False
+    if starts and not held.strip():
+        notes["empty files skipped"] += 1
+    else:
+        yield Text(str(path), held, starts)
+
+
+def _parquet_rows(file: IO[bytes], path: Path) -> Rows:
+    batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=BLOCK).iter_batches(batch_size=64)
+    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+        yield f"{path}, row {number}", row
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(row := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} comes twice")
+    return row
+
+
+def _json_rows(file: IO[str], path: Path) -> Rows:
+    """Objects one after another or in a list, on any number of lines: people give both either name."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+    held, at, line, in_list = "", 0, 1, False
+    while True:
+        start = BETWEEN_ROWS.match(held, at).end()  # type: ignore[union-attr]
+        line, at = line + held.count("\n", at, start), start
+        where = f"{path}, line {line}"
+        if held.startswith("]" if in_list else "[", at):
+            in_list, at = not in_list, at + 1
+            continue
+        try:
+            row, end = decoder.raw_decode(held, at)
+        except json.JSONDecodeError as error:
+            is_long = len(held) - at > MAX_CHARACTERS
+            if not is_long and (more := _checked(file.read(max(BLOCK, len(held) - at)), path)):
+                held, at = held[at:] + more, 0
+                continue
+            if is_long and (error.msg.startswith("Unterminated") or error.pos > len(held) - 16):
+                raise columns.too_long(where) from None
+            if at < len(held):
+                found = held[error.pos : error.pos + 30]
+                raise DataError(f"{where}: this row is not JSON ({error.msg}: {found!r}). Fix or remove it.") from None
+            if in_list:
+                raise DataError(f"{where}: the list has no closing ']'. Check that the file is whole.") from None
+            return
+        except RecursionError:
+            raise columns.too_deep(where) from None
+        except ValueError as error:
+            raise DataError(f"{where}: {error}. Fix or remove the row.") from None
+        if isinstance(row, dict) and list(row) == ["data"] and isinstance(row["data"], list):
+            yield from ((f"{where}, row {number}", inner) for number, inner in enumerate(row["data"], start=1))
+        else:
+            yield where, row
+        line, at = line + held.count("\n", at, end), end
+
+
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), start=1):
+        if len(line) > MAX_CHARACTERS:
+            raise columns.too_long(f"{path}, line {number}")
+        yield _checked(line, path)
+
+
+def _find_header(top: list[str], path: Path, options: DataOptions) -> tuple[int, str, list[str]]:
+    """The first line that has the wanted columns under some separator: its place, the separator, and its cells."""
+    readings = [
+        (place, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+        for place, line in enumerate(top)
+        for separator in ("\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
+    ]
+    fitting = [reading for reading in readings if columns.fitting_columns(reading[2], options)]
+    place, _, cells = fitting[0] if fitting else max(readings[:4], key=lambda reading: len(reading[2]))
+    columns.choose_columns(cells, options, f"{path}, line {place + 1}")
+    # A table of one column has no separator. But a lone "Text" may also be the title of a wider one.
+    return place, next((separator for _, separator, names in fitting if len(names) > 1), NO_SEPARATOR), cells
+
+
+def _csv_rows(file: IO[str], path: Path, options: DataOptions, notes: Counter[str]) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))
+    lines = _lines(file, path)
+    if not (top := list(itertools.islice(lines, TITLE_LINES))):
+        return
+    titles, separator, header = _find_header(top, path, options)
+    notes["lines above the header skipped"] += titles
+    while not header[-1].strip():
+        header.pop()
+    if len(set(names := [name for name in header if name])) < len(names):
+        raise DataError(f"{path}, line {titles + 1} has a column's name twice: {header}. Rename one.")
+    # A space at the start of a cell belongs to the text, unless the header has them too.
+    is_spaced = f"{separator} " in top[titles]
+    body = itertools.chain(top[titles + 1 :], lines)
+    reader = csv.reader(body, delimiter=separator, strict=True, skipinitialspace=is_spaced)
+    while True:
+        where = f"{path}, line {titles + 2 + reader.line_num}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise DataError(f'{where}: {error}. Close each quoted cell, and write a quote inside one as "".') from None
+        if cells is None:
+            return
+        if "".join(cells).strip() in ("", "```"):
+            continue
+        if cells[: len(header)] == header:
+            notes["repeated headers skipped"] += 1
+        elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
+            raise DataError(
+                f"{where} has {len(cells)} cells, but the header has {len(header)}. "
+                f"Give it one for each column, and put quotes around text that has {separator!r} or a line break."
+            )
+        else:
+            yield where, dict(zip(header, cells, strict=False))
