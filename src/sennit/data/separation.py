@@ -16,7 +16,7 @@ def can_separate_documents(model: Any) -> bool:
     if attention not in ("eager", "sdpa"):
         return False  # The others do not run in a trial on the CPU.
     try:
-        small = seeded_model(shrink(model.config)).eval()
+        small: Any = seeded_model(shrink(model.config)).eval()
         small.set_attn_implementation(attention)
         with torch.enable_grad():
             return _passes_trial(small)
