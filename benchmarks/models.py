@@ -98,7 +98,9 @@ def whole_under_tp(family: str) -> str:
         paths = plan_splits(seeded_model(small_config(family)), 2, None).replicated
     except sennit.LayoutError:
         return ""
-    return ", ".join(sorted({f"`{re.split(r'[.][0-9]+[.]', path, maxsplit=1)[-1]}`" for path in paths}))
+    towers = [path for path in paths if re.search("vis(ion|ual)|audio|projector", path)]
+    names = {f"`{re.split(r'[.][0-9]+[.]', path, maxsplit=1)[-1]}`" for path in paths if path not in towers}
+    return ", ".join(sorted(names) + ["the image and sound towers"] * bool(towers))
 
 
 def main() -> int:

@@ -91,7 +91,7 @@ def list_weights(model: nn.Module) -> list[Weight]:
 def weights_in(module: nn.Module, weights: list[Weight]) -> list[Weight]:
     """The weights that no module outside `module` uses."""
     inside = set(module.modules())
-    return [weight for weight in weights if all(owner in inside for owner, _ in weight.slots)]
+    return [weight for weight in weights if weight.slots and all(owner in inside for owner, _ in weight.slots)]
 
 
 def skeleton_of(model: nn.Module) -> nn.Module:

@@ -204,7 +204,7 @@ class Engine:
             labels = torch.zeros_like(row["labels"])
             labels[:, 0] = first
             probe = {**row, "labels": labels}
-            if padding_mask(row) is not None:
+            if isinstance(row.get("attention_mask"), torch.Tensor) and row["attention_mask"].ndim == 2:
                 probe["attention_mask"] = torch.ones_like(row["attention_mask"])
             losses.append(self._evaluate(self._cutter.cut(probe, False, probe, 1)).loss)
         task.shifts = losses[0] == losses[1]

@@ -73,7 +73,8 @@ class Saver:
 
     def _tensors(self) -> tuple[dict[str, Part], dict[str, dict[str, Any]]]:
         """This rank's parts, and what the optimizer keeps for its weights that is not a tensor."""
-        tensors, values = {}, {}
+        tensors: dict[str, Part] = {}
+        values: dict[str, dict[str, Any]] = {}
         for weight in (weight for weight in self._parts.weights if weight.held and weight.owned):
             tensors[WEIGHT.format(weight.name)] = _like_master(weight, weight.master)
             for key, value in self._optimizer.state.get(weight.master, {}).items():

@@ -127,8 +127,8 @@ def _narrow(values: dict[str, Any], ep: int, tp: int) -> None:
             holder[key] = min(holder[key], limit)
     groups = max((holder[key] for holder, key in _settings(values, GROUPS)), default=1)
     for holder, key in _settings(values, EXPERTS):
-        counts = range(max(8, ep), holder[key])
-        holder[key] = next((n for n in counts if n % groups == 0 and n % ep == holder[key] % ep), holder[key])
+        sizes = range(max(8, ep), holder[key])
+        holder[key] = next((n for n in sizes if n % groups == 0 and n % ep == holder[key] % ep), holder[key])
     # Special tokens take the last ids, so that they stay apart from each other and from a sample's.
     for place, (holder, key) in enumerate(_settings(values, re.compile(r"token_(id|index)$"))):
         holder[key] = min(holder[key], VOCABULARY - 1 - place)
