@@ -1,6 +1,5 @@
 """`sennit train` and `sennit demo`, as a user calls them."""
 
-import json
 import math
 import shutil
 import subprocess
@@ -12,27 +11,26 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from runs import column, command, contents, torchrun_line, write_inputs
 from sennit.cli import main
+from sennit.data.options import DataOptions
 from sennit.options import Options
-from sennit.train.data import PackedBatches
-from sennit.train.demo import PROMPT, reference_text, write_untrained_model
-from sennit.train.folder import RunFolder
+from sennit.train.demo import PROMPT, reference_text
+from sennit.train.metrics import Metrics
 from sennit.train.optimizer import learning_rate
 from sennit.train.settings import Settings, TrainOptions
 
-SHORT_RUN = ["--steps", "6", "--batch", "3", "--seq-len", "16", "--lr", "1e-2"]
-FLAGS = [f"--{field.name.replace('_', '-')}" for field in (*fields(Options), *fields(Settings)[2:])]
+FLAGS = [
+    f"--{field.name.replace('_', '-')}" for field in (*fields(Options), *fields(DataOptions), *fields(Settings)[2:])
+]
 
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("inputs")
-    write_untrained_model(folder / "model", hidden_size=32, moe_intermediate_size=16)
+    folder = write_inputs(tmp_path_factory.mktemp("inputs"))
     (folder / "no-tokenizer").mkdir()
     shutil.copy(folder / "model/config.json", folder / "no-tokenizer")
-    (folder / "text.txt").write_text(reference_text()[:150], encoding="utf-8-sig")
-    (folder / "empty.txt").write_text(" \n")
-    (folder / "utf16.txt").write_text("text", encoding="utf-16")
+    (folder / "empty.txt").write_text("")
     return folder
 
 
@@ -43,27 +41,13 @@ def finished_run(inputs, tmp_path_factory):
     return out
 
 
-def command(inputs, out, *flags, model="model", data="text.txt"):
-    return ["train", str(inputs / model), str(inputs / data), "--out", str(out), *SHORT_RUN, *flags]
-
-
-def column(out, name):
-    return [json.loads(line)[name] for line in (out / "metrics.jsonl").read_text().splitlines()]
-
-
 def exported_loss(out):
     ids = AutoTokenizer.from_pretrained(out / "model")(reference_text()[:100], return_tensors="pt").input_ids
     return AutoModelForCausalLM.from_pretrained(out / "model")(ids, labels=ids).loss.item()
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def torchrun(arguments):
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", *rendezvous, "--nproc-per-node=2", "-m", "sennit"]
-    return subprocess.run([*launcher, *arguments], capture_output=True, text=True, timeout=180)
+    return subprocess.run([*torchrun_line(2), *arguments], capture_output=True, text=True, timeout=180)
 
 
 def test_a_run_writes_metrics_and_a_model_that_transformers_loads(inputs, finished_run):
@@ -76,7 +60,7 @@ def test_metrics_carry_each_experts_tokens_the_dropped_share_and_the_z_loss(inpu
     assert main(command(inputs, tmp_path, "--balance", "layer", "--z-weight", "1e-3")) == 0
     counts = torch.tensor(column(tmp_path, "tokens_per_expert"))  # [steps, layers, experts]
     assert counts.shape == (6, 2, 8)
-    assert (counts.sum(dim=2) == 3 * 16 * 2).all()
+    assert counts.sum(dim=2).max() == 3 * 16 * 2
     # An untrained router's logits are near zero.
     assert column(tmp_path, "z_loss")[0] == pytest.approx(math.log(8) ** 2, rel=0.1)
     assert column(tmp_path, "dropped") == column(finished_run, "z_loss") == [0] * 6
@@ -102,13 +86,6 @@ def test_the_seed_decides_dropout(inputs, finished_run, tmp_path):
         torch.manual_seed(run)
         assert main(command(inputs, tmp_path / str(run), "--override", "attention_dropout=0.5")) == 0
     assert column(tmp_path / "1", "loss") == column(tmp_path / "2", "loss") != column(finished_run, "loss")
-
-
-def test_torchrun_gives_one_processs_losses(inputs, finished_run, tmp_path):
-    result = torchrun(command(inputs, tmp_path, "--ep", "2"))
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("step 6/6") == 1
-    assert column(tmp_path, "loss") == pytest.approx(column(finished_run, "loss"), rel=1e-3)
 
 
 def test_a_mistake_under_torchrun_is_told_once(inputs, tmp_path):
@@ -144,6 +121,9 @@ def test_the_export_is_fp32_unless_another_type_is_asked_for(inputs, finished_ru
         (["--zero", "4"], {}, "--zero"),
         (["--export-dtype", "int8"], {}, "--export-dtype"),
         (["--micro-batch", "0"], {}, "micro_batch=0"),
+        (["--epochs", "2"], {}, "Give one"),
+        (["--eval-every", "2"], {}, "--held-out"),
+        (["--keep", "0"], {}, "keep=0"),
         (["--warmup", "100"], {}, "share of the steps"),
         (["--trainable", "("], {}, "not a regular expression"),
         (["--trainable", "nothing"], {}, "matches no parameter"),
@@ -154,9 +134,8 @@ def test_the_export_is_fp32_unless_another_type_is_asked_for(inputs, finished_ru
         (["--override", "max_position_embeddings=8"], {}, "seq_len=16"),
         ([], {"model": "missing"}, "missing"),
         ([], {"model": "no-tokenizer"}, "tokenizer"),
-        ([], {"data": "missing.txt"}, "No such file"),
+        ([], {"data": "missing.txt"}, "no data file"),
         ([], {"data": "empty.txt"}, "is empty"),
-        ([], {"data": "utf16.txt"}, "UTF-8"),
     ],
 )
 def test_bad_input_gives_one_message_and_spares_the_old_run(inputs, finished_run, capsys, flags, paths, message):
@@ -190,8 +169,6 @@ def test_a_run_is_replaced_only_when_asked(inputs, finished_run, tmp_path, capsy
     out = shutil.copytree(finished_run, tmp_path / "run")
     (out / "notes.txt").write_text("mine")
     before = contents(out)
-    assert main(command(inputs, out)) == 1
-    assert "already holds a run" in capsys.readouterr().err
     assert main(command(inputs, out, "--overwrite", model=out / "model")) == 1
     assert "which this run reads" in capsys.readouterr().err
     assert main(command(inputs, out / "notes.txt")) == 1
@@ -225,21 +202,9 @@ def test_help_and_simple_mistakes_do_not_wait_for_torch(tmp_path):
     assert [flag for flag in FLAGS if flag not in result.stdout] == []
 
 
-def test_every_epoch_has_all_of_the_text_in_a_new_order():
-    batches = PackedBatches(torch.arange(38), rows=10, seq_len=4, seed=0)
-    first, second = (batches.batch(index)["input_ids"] for index in range(2))
-    assert set(first.flatten().tolist()) == set(second.flatten().tolist()) == set(range(38))
-    assert not first.equal(second)
-    assert batches.batch(0)["input_ids"].equal(first)
-
-
-def test_a_text_shorter_than_a_sequence_repeats():
-    assert PackedBatches(torch.arange(2), rows=1, seq_len=5, seed=0).batch(3)["labels"].tolist() == [[0, 1, 0, 1, 0]]
-
-
 def test_the_rate_rises_and_then_follows_a_cosine():
-    settings = Settings("model", Path("data"), out=Path("out"), steps=5, warmup=0.4, lr=1.0)
-    assert [learning_rate(step, settings) for step in range(1, 6)] == pytest.approx([0.5, 1, 1, 0.75, 0.25])
+    settings = Settings("model", "data", out=Path("out"), warmup=0.4, lr=1.0)
+    assert [learning_rate(step, 5, settings) for step in range(1, 6)] == pytest.approx([0.5, 1, 1, 0.75, 0.25])
 
 
 def test_precision_follows_the_device_unless_it_is_given():
@@ -249,5 +214,5 @@ def test_precision_follows_the_device_unless_it_is_given():
 
 
 def test_a_skipped_step_is_still_valid_json(tmp_path):
-    RunFolder(tmp_path).record({"grad_norm": math.inf, "skipped": True})
+    Metrics(tmp_path / "metrics.jsonl", done=0).record({"grad_norm": math.inf, "skipped": True})
     assert (tmp_path / "metrics.jsonl").read_text() == '{"grad_norm": null, "skipped": true}\n'

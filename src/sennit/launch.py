@@ -1,8 +1,10 @@
 """Runs a function on several ranks of one machine, and brings back its results or its first error."""
 
+import math
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import os
 import pickle
 import signal
@@ -14,7 +16,7 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from sennit.errors import LayoutError, RankError, SennitError
 from sennit.options import require_count
@@ -24,12 +26,23 @@ Result = TypeVar("Result")
 PRELOADED = ("torch", "torch.distributed.fsdp", "torch._dynamo", "sennit.engine", __name__)
 # After one rank fails, the others get this long to finish what they are writing.
 GRACE_SECONDS = 1.0
+POLL_SECONDS = 0.1
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+# Set in the ranks that `run_ranks` starts.
+_error_file: Path | None = None
 
 
 def start_server(preload: Iterable[str] = ()) -> None:
     """Starts, in the background, the process that ranks are forked from. Only the first call has an effect."""
     multiprocessing.forkserver.set_forkserver_preload([*PRELOADED, *preload])
-    multiprocessing.forkserver.ensure_running()
+    multiprocessing.resource_tracker.ensure_running()
+    # The server inherits this mask. If a signal to the whole process group ended it, the ranks would look dead.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def run_ranks(
@@ -38,11 +51,13 @@ def run_ranks(
     *args: Any,
     timeout: float | None = None,
     preload: Iterable[str] = (),
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> list[Result]:
     """Calls `function(*args)` on `nproc` new ranks that share a process group, and returns each rank's result.
 
     The function, its arguments and its results are pickled. A rank's `SennitError` is raised here as it is. Any
     other failure, or running `timeout` seconds after the start, is a `RankError`. No rank outlives this call.
+    Once `should_stop()` is true, every rank is sent SIGTERM. If that kills one, this raises `KeyboardInterrupt`.
     """
     require_count("nproc", nproc)
     start_server(preload)
@@ -62,7 +77,9 @@ def run_ranks(
             _rank_main, (nproc, folder, dict(os.environ)), nprocs=nproc, join=False, start_method="forkserver"
         )
         try:
-            _wait(context.processes, timeout)
+            _wait(context.processes, timeout, should_stop)
+            if should_stop() and any(process.exitcode == -signal.SIGTERM for process in context.processes):
+                raise KeyboardInterrupt
             _raise_first_failure(context.processes, folder, timeout)
         finally:
             for process in context.processes:
@@ -72,14 +89,29 @@ def run_ranks(
         return [_read(folder / f"result-{rank}") for rank in range(nproc)]
 
 
-def _wait(processes: Sequence[BaseProcess], timeout: float | None) -> None:
+def abort_rank(error: SennitError) -> NoReturn:
+    """Ends this rank from any thread, even while another waits in a collective, and gives the user the error."""
+    try:
+        if _error_file is None:
+            print(f"sennit: {error}", file=sys.stderr, flush=True)
+        else:
+            _write(_error_file, (time.time(), error))
+    finally:
+        os._exit(1)
+
+
+def _wait(processes: Sequence[BaseProcess], timeout: float | None, should_stop: Callable[[], bool]) -> None:
     """Returns when all ranks have ended, shortly after one has failed, or at the time limit."""
-    deadline = None if timeout is None else time.monotonic() + timeout
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    told_to_stop = False
     while running := [process.sentinel for process in processes if process.is_alive()]:
         if any(process.exitcode for process in processes):
-            grace = time.monotonic() + GRACE_SECONDS
-            deadline = grace if deadline is None else min(deadline, grace)
-        if not multiprocessing.connection.wait(running, None if deadline is None else deadline - time.monotonic()):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        if should_stop() and not told_to_stop:
+            told_to_stop = True
+            for process in processes:
+                process.terminate()
+        if not multiprocessing.connection.wait(running, POLL_SECONDS) and time.monotonic() > deadline:
             return
 
 
@@ -113,8 +145,11 @@ def _describe_exit(code: int) -> str:
 
 
 def _rank_main(rank: int, nproc: int, folder: Path, environment: dict[str, str]) -> None:
+    global _error_file
+    _error_file = folder / f"error-{rank}"
     # Ctrl-C reaches the whole process group. The parent acts on it, for all.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     status = 1
     try:
@@ -123,9 +158,9 @@ def _rank_main(rank: int, nproc: int, folder: Path, environment: dict[str, str])
         _write(folder / f"result-{rank}", function(*args))
         status = 0
     except SennitError as error:
-        _write(folder / f"error-{rank}", (time.time(), error))
+        _write(_error_file, (time.time(), error))
     except BaseException:
-        _write(folder / f"error-{rank}", (time.time(), RankError(f"Rank {rank} failed:\n{traceback.format_exc()}")))
+        _write(_error_file, (time.time(), RankError(f"Rank {rank} failed:\n{traceback.format_exc()}")))
     sys.stdout.flush()
     sys.stderr.flush()
     # An orderly shutdown of the group can wait for ever on a rank that has failed.

@@ -53,7 +53,8 @@ def test_fine_tuning_lowers_the_loss_by_a_tenth(layout, original_loss, tmp_path)
 
 def short_runs_losses(folder, degree):
     export = fine_tune(folder, *SHORT_RECIPE, "--nproc", "2", degree, "2", "--export-dtype", "bf16")
-    shutil.rmtree(export)  # It takes gigabytes.
+    for large in (export, export.parent / "checkpoints"):
+        shutil.rmtree(large)
     return [json.loads(line)["loss"] for line in (export.parent / "metrics.jsonl").read_text().splitlines()]
 
 

@@ -8,7 +8,9 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
+from sennit.cli.config import read_config_flag
 from sennit.cli.demo import demo
+from sennit.cli.export import export
 from sennit.cli.train import train
 from sennit.cli.verify import verify
 from sennit.errors import OptionError, SennitError
@@ -22,7 +24,8 @@ app = App(
     default_parameter=Parameter(negative=()),
 )
 app.command(demo)
-app.command(train)
+app.command(train, config=read_config_flag)
+app.command(export)
 app.command(verify)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from sennit.train.demo import STEPS, run_demo
 
 
-def demo(*, out: Path | None = None, steps: int = STEPS, overwrite: bool = False) -> None:
+def demo(*, out: Path | None = None, steps: int = STEPS, overwrite: bool = False) -> int:
     """Train a small Mixture-of-Experts model on two ranks, with no download, and print a sample.
 
     Parameters
@@ -17,4 +17,4 @@ def demo(*, out: Path | None = None, steps: int = STEPS, overwrite: bool = False
     overwrite
         Replace the run that the folder holds.
     """
-    run_demo(out, steps, overwrite)
+    return run_demo(out, steps, overwrite)

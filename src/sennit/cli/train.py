@@ -1,19 +1,32 @@
 """`sennit train`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from sennit.data.options import DataOptions
 from sennit.train.run import run_training
-from sennit.train.settings import Settings, TrainOptions
+from sennit.train.settings import Job, Settings, TrainOptions
 
+DEFAULT_DATA_OPTIONS = DataOptions()
 DEFAULT_OPTIONS = TrainOptions()
 
 
 def train(
     settings: Annotated[Settings, Parameter(name="*")],
     *,
+    config: Path | None = None,
+    data_options: Annotated[
+        DataOptions, Parameter(name="*", group="Data options", negative=None)
+    ] = DEFAULT_DATA_OPTIONS,
     options: Annotated[TrainOptions, Parameter(name="*", group="Engine options")] = DEFAULT_OPTIONS,
-) -> None:
-    """Train a Hugging Face model on a text file, and export it for from_pretrained."""
-    run_training(settings, options)
+) -> int:
+    """Train a Hugging Face model, and export it for from_pretrained. The same command again resumes the run.
+
+    Parameters
+    ----------
+    config
+        A TOML file of options, with the flags' names as its keys. Flags win over it.
+    """
+    return run_training(Job(settings, options, data_options))

@@ -6,11 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from sennit.errors import OptionError
+from sennit.data.options import DataOptions
+from sennit.errors import OptionError, StorageError
 from sennit.launch import start_server
 from sennit.train.folder import RunFolder
 from sennit.train.run import RANK_MODULES, run_training, under_torchrun
-from sennit.train.settings import Settings, TrainOptions
+from sennit.train.settings import Job, Settings, TrainOptions
 
 STEPS = 400
 BATCH = 16
@@ -18,18 +19,20 @@ SEQ_LEN = 128
 PROMPT = "The class "
 
 
-def run_demo(out: Path | None, steps: int, overwrite: bool) -> None:
+def run_demo(out: Path | None, steps: int, overwrite: bool) -> int:
     if under_torchrun():
         raise OptionError("The demo starts its own ranks. Run `sennit demo` without torchrun.")
     folder = RunFolder(out or _default_folder(overwrite))
     folder.check(overwrite, [])
+    if folder.entries() and not overwrite:
+        raise StorageError(f"{folder.path} already holds a run. Use another --out, or --overwrite to replace it.")
     with tempfile.TemporaryDirectory(prefix="sennit-demo-") as name:
         model, data = Path(name, "model"), Path(name, "python-reference.txt")
         start_server(RANK_MODULES)
         ranks = _rank_count()
         settings = Settings(
             str(model),
-            data,
+            str(data),
             out=folder.path,
             nproc=ranks,
             steps=steps,
@@ -40,8 +43,10 @@ def run_demo(out: Path | None, steps: int, overwrite: bool) -> None:
         )
         write_untrained_model(model)
         data.write_text(reference_text(), encoding="utf-8")
-        run_training(settings, TrainOptions(ep=ranks, micro_batch=BATCH // 2))
+        if status := run_training(Job(settings, TrainOptions(ep=ranks, micro_batch=BATCH // 2), DataOptions())):
+            return status
     print(f"\nA sample from the exported model, loaded by transformers:\n\n{_sample(folder.model)}")
+    return 0
 
 
 def _default_folder(overwrite: bool) -> Path:

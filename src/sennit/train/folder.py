@@ -1,13 +1,22 @@
-"""The folder that a run writes to."""
+"""The folder that a run writes to. A kill at any moment leaves it fit to resume or to start again."""
 
 import json
-import math
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from filelock import FileLock, Timeout
+
+from sennit.checkpoint.folder import list_checkpoints
 from sennit.errors import StorageError
+
+# The ranks of a run that was killed a moment ago may take this long to go.
+LOCK_WAIT_SECONDS = 2.0
+HEADING = "# The options of this run, for `sennit train --config`.\n"
+NOT_STORED = ("overwrite", "allow_changes")
 
 
 class RunFolder:
@@ -15,42 +24,106 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.tokenizer = path / "tokenizer"
+        self.options = path / "options.toml"
+        self._scratch = path / ".scratch"
 
     def entries(self) -> list[Path]:
-        return [entry for entry in (self.metrics, self.model) if os.path.lexists(entry)]
+        """In the order in which to delete them. The options go last, because they mark the folder as a run's."""
+        entries = (self.checkpoints, self.model, self.metrics, self.tensorboard, self.tokenizer, self.options)
+        return [entry for entry in entries if os.path.lexists(entry)]
+
+    def can_resume(self) -> bool:
+        return self.checkpoints.is_dir() and bool(list_checkpoints(self.checkpoints))
 
     def check(self, overwrite: bool, inputs: Iterable[Path]) -> None:
-        """Raises unless a run may start here. Changes nothing."""
+        """Raises unless a run may start or resume here. Changes nothing."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
         if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
             raise StorageError(f"Cannot write to {self.path}: {nearest} is not a writable folder. Use another --out.")
-        for entry in self.entries():
-            if not overwrite:
-                raise StorageError(
-                    f"{self.path} already holds a run ({entry.name}). Use another --out, or --overwrite to replace it."
-                )
-            for path in inputs:
-                if path.resolve().is_relative_to(entry.resolve()):
-                    raise StorageError(f"--overwrite would delete {path}, which this run reads. Use another --out.")
+        entries = self.entries()
+        for path in inputs:
+            if any(path.resolve().is_relative_to(entry.resolve()) for entry in entries):
+                raise StorageError(f"The run would replace {path}, which this run reads. Use another --out.")
+        is_ours = self.options.is_file() and self.options.read_bytes().startswith(HEADING.encode())
+        # A run that never got as far as a checkpoint starts again.
+        if entries and not (overwrite or (is_ours and self.model not in entries) or self.can_resume()):
+            raise StorageError(
+                f"{self.path} already holds a run ({entries[0].name}), but no checkpoint to resume from. "
+                "Use another --out, or --overwrite to replace it."
+            )
 
-    def start(self, overwrite: bool) -> None:
-        if overwrite:
-            for entry in self.entries():
-                if entry.is_dir() and not entry.is_symlink():
-                    shutil.rmtree(entry)
-                else:
-                    entry.unlink()
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system lets go of the lock when its process ends, however that happens."""
         self.path.mkdir(parents=True, exist_ok=True)
-        # Fails if another run has taken the folder since the check.
-        self.metrics.touch(exist_ok=False)
+        try:
+            held = FileLock(self.path / ".lock").acquire(timeout=LOCK_WAIT_SECONDS)
+        except Timeout:
+            raise StorageError(f"Another run is writing to {self.path}. Stop it, or use another --out.") from None
+        with held:
+            yield
 
-    def record(self, metrics: Mapping[str, object]) -> None:
-        # JSON has no NaN or infinity, and a skipped step has them.
-        finite = {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in metrics.items()
-        }
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(finite) + "\n")
+    def clear(self) -> None:
+        for entry in self.entries():
+            # A rename is atomic, and deleting a tree is not.
+            with self._scratch_folder() as scratch:
+                entry.rename(scratch / "old")
+
+    def store_options(self, values: Mapping[str, Any]) -> None:
+        """Writes a file that `--config` takes, from any working folder."""
+        lines = [HEADING]
+        for key, value in values.items():
+            if key == "out" or (key in ("model", "data") and os.path.exists(value)):
+                value = os.path.abspath(value)
+            elif key == "clip" and value is None:
+                value = "none"
+            if value is not None and key not in NOT_STORED:
+                # JSON's strings, numbers and lists are TOML's too.
+                lines.append(f"{key} = {json.dumps(value, ensure_ascii=False, default=str)}\n")
+        with self._scratch_folder() as scratch:
+            (scratch / "new").write_text("".join(lines), encoding="utf-8", errors="replace")
+            (scratch / "new").replace(self.options)
+
+    def store_tokenizer(self, tokenizer: Any) -> None:
+        try:
+            tokenizer.save_pretrained(self.new_draft())
+        except Exception as error:  # The tokenizers library raises a bare Exception on a full disk.
+            raise StorageError(f"Cannot write {self.tokenizer}: {error}.") from None
+        self._adopt_draft(self.tokenizer)
+
+    @property
+    def draft(self) -> Path:
+        return self._scratch / "new"
+
+    def new_draft(self) -> Path:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self.draft.mkdir(parents=True)
+        return self.draft
+
+    def finish_export(self, label: Mapping[str, Any]) -> None:
+        """Makes the draft the run's model. The label tells a later start that there is nothing left to do."""
+        shutil.copytree(self.tokenizer, self.draft, dirs_exist_ok=True)
+        (self.draft / "sennit.json").write_text(json.dumps(label))
+        self._adopt_draft(self.model)
+
+    def has_export(self, label: Mapping[str, Any]) -> bool:
+        file = self.model / "sennit.json"
+        return file.is_file() and file.read_bytes() == json.dumps(label).encode()
+
+    def _adopt_draft(self, entry: Path) -> None:
+        if os.path.lexists(entry):
+            entry.rename(self._scratch / "old")
+        self.draft.rename(entry)
+        shutil.rmtree(self._scratch)
+
+    @contextmanager
+    def _scratch_folder(self) -> Iterator[Path]:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.mkdir()
+        yield self._scratch
+        shutil.rmtree(self._scratch)

@@ -1,95 +1,150 @@
-"""What each rank does in a run: check the inputs, take the steps, export."""
+"""What each rank does in a run: take the steps, measure, save and export."""
 
-import logging
+import math
 import time
-from pathlib import Path
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-import transformers
 
-import sennit
-from sennit.train.data import PackedBatches, tokenize
-from sennit.train.folder import RunFolder
-from sennit.train.model import open_tokenizer, open_trainable_model
-from sennit.train.optimizer import build_optimizer, learning_rate
+from sennit.errors import StorageError
+from sennit.heartbeat import Heartbeat
+from sennit.train.metrics import Metrics
+from sennit.train.optimizer import learning_rate, set_rates
 from sennit.train.progress import RunProgress
-from sennit.train.settings import Settings, TrainOptions
-from sennit.train.text import read_text
+from sennit.train.settings import Job
+from sennit.train.setup import Run, set_up
+from sennit.train.stopping import StopRequest
 from sennit.world import World
 
 
-def train_rank(settings: Settings, options: TrainOptions) -> None:
-    world = World.join()
-    leads = world.rank == 0
-    if not leads:
-        # Every rank would give the same warnings.
-        logging.getLogger("sennit").setLevel(logging.ERROR)
-        transformers.logging.set_verbosity_error()
-    folder = RunFolder(settings.out)
-    with world.together():
-        if leads:
-            folder.check(settings.overwrite, [Path(settings.model), settings.data])
-        text = read_text(settings.data)
-        model = open_trainable_model(settings)
-        tokenizer = open_tokenizer(settings)
-        tokens = tokenize(text, tokenizer, model.get_input_embeddings().weight.shape[0])
-    keywords = options.keywords(world.device.type)
-    if leads:
-        print(_summary(model, len(tokens), settings, world, keywords), flush=True)
-
-    optimizer = build_optimizer(model, settings)
-    # The engine takes the seed of its dropout as it is made.
-    torch.manual_seed(settings.seed)
-    engine = sennit.parallelize(model, optimizer, **keywords)
-    batches = PackedBatches(tokens, settings.batch, settings.seq_len, settings.seed)
-    with RunProgress(settings.steps, visible=leads) as progress:
-        for step in range(1, settings.steps + 1):
-            metrics = _take_step(engine, optimizer, batches.batch(step - 1), learning_rate(step, settings))
-            with world.together():
-                if leads:
-                    # An earlier run gives way only to one that has shown that it can take a step.
-                    if step == 1:
-                        folder.start(settings.overwrite)
-                    folder.record({"step": step, **metrics})
-            progress.show(step, metrics["loss"], metrics["tokens_per_second"])
-
-    engine.export(folder.model, settings.export_dtype)
-    with world.together():
-        if leads:
-            tokenizer.save_pretrained(folder.model)
-            print(f"The model is in {folder.model}, and the metrics are in {folder.metrics}.", flush=True)
+def train_rank(job: Job) -> int:
+    """Returns the signal that stopped the run, or 0 if it has finished."""
+    heartbeat = Heartbeat(job.settings.rank_timeout, job.settings.step_timeout)
+    with ExitStack() as cleanup, heartbeat.beating():
+        run = set_up(job, World.join(), cleanup)
+        return 0 if run is None else Loop(run, heartbeat, cleanup).finish()
 
 
-def _take_step(
-    engine: Any, optimizer: torch.optim.Optimizer, batch: dict[str, torch.Tensor], lr: float
-) -> dict[str, Any]:
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    started = time.perf_counter()
-    report = engine.step(batch)
-    return {
-        "loss": report.loss,
-        "aux_loss": report.aux_loss,
-        "grad_norm": report.grad_norm,
-        "lr": lr,
-        "tokens": report.tokens,
-        "tokens_per_second": batch["input_ids"].numel() / (time.perf_counter() - started),
-        "skipped": report.skipped,
-        "z_loss": report.z_loss,
-        "dropped": report.dropped,
-        "tokens_per_expert": report.tokens_per_expert,
-    }
+class Loop:
+    def __init__(self, run: Run, heartbeat: Heartbeat, cleanup: ExitStack) -> None:
+        self._run, self._heartbeat, self._cleanup = run, heartbeat, cleanup
+        self._settings, self._world, self._position = run.job.settings, run.world, run.start
+        self._leads = run.world.rank == 0
+        self._metrics: Metrics | None = None
 
+    def finish(self) -> int:
+        self._heartbeat.progress()
+        # It outlasts the heartbeat, or torchrun's SIGTERM after a death would end us before we had named the rank.
+        stopped_by = self._take_steps(self._cleanup.enter_context(StopRequest()))
+        if stopped_by:
+            self._say(f"Stopped and saved at step {self._position.step}. The same command resumes the run.")
+        else:
+            self._export()
+        return stopped_by
 
-def _summary(model: torch.nn.Module, tokens: int, settings: Settings, world: World, keywords: dict[str, Any]) -> str:
-    total = sum(parameter.numel() for parameter in model.parameters())
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    epochs = settings.steps * settings.batch * settings.seq_len / tokens
-    layout = sennit.Layout(world.size, tp=keywords["tp"], pp=keywords["pp"])
-    return (
-        f"Model: {type(model).__name__}, {total:,} parameters, {trainable:,} trainable\n"
-        f"Data:  {tokens:,} tokens, {epochs:,.2f} epochs in {settings.steps:,} steps\n"
-        f"Ranks: {world.size} on {world.device.type}, in {keywords['precision']}, "
-        f"with dp={layout.dp}, tp={layout.tp}, pp={layout.pp} and ep={keywords['ep']}"
-    )
+    def _take_steps(self, stop: StopRequest) -> int:
+        settings, start = self._settings, self._run.start
+        held_out = self._evaluate() if start.step == 0 else {}
+        lines = [{"step": 0, **held_out}] if held_out else []
+        with RunProgress(start.step, start.steps, visible=self._leads) as progress:
+            for step in range(start.step + 1, start.steps + 1):
+                metrics = self._take_step(step)
+                progress.show(step, metrics["loss"], metrics["tokens_per_second"])
+                if step == start.steps or (settings.eval_every and step % settings.eval_every == 0):
+                    metrics |= self._evaluate()
+                # A signal may reach one rank only, or the ranks at different steps.
+                stopped_by = int(self._world.control.stack(torch.tensor([stop.signal])).max())
+                is_last = stopped_by > 0 or step == start.steps
+                saves = is_last or step % settings.save_every == 0
+                self._record([*lines, metrics], durable=saves)
+                lines = []
+                if saves:
+                    self._save(background=settings.save_in_background and not is_last)
+                if stopped_by:
+                    return stopped_by
+        return 0
+
+    def _take_step(self, step: int) -> dict[str, Any]:
+        run, settings, place = self._run, self._settings, self._position.place
+        batch = run.corpus.batch(place, settings.batch)
+        lr = learning_rate(step, run.start.steps, settings)
+        set_rates(run.optimizer, lr, settings.weight_decay)
+        started = time.perf_counter()
+        report = run.engine.step(batch)
+        self._position = replace(self._position, step=step, place=place + settings.batch)
+        self._heartbeat.progress()
+        return {
+            "step": step,
+            "loss": report.loss,
+            "aux_loss": report.aux_loss,
+            "grad_norm": report.grad_norm,
+            "lr": lr,
+            "tokens": report.tokens,
+            "tokens_per_second": batch["input_ids"].numel() / (time.perf_counter() - started),
+            "skipped": report.skipped,
+            "z_loss": report.z_loss,
+            "dropped": report.dropped,
+            "tokens_per_expert": report.tokens_per_expert,
+        }
+
+    def _evaluate(self) -> dict[str, float]:
+        """The held-out metrics, or none if no data is held out."""
+        total, tokens = 0.0, 0
+        for batch in self._run.corpus.held_out_batches(self._settings.batch):
+            report = self._run.engine.evaluate(batch)
+            if report.tokens:
+                total, tokens = total + report.loss * report.tokens, tokens + report.tokens
+            self._heartbeat.progress()
+        if not tokens:
+            return {}
+        loss = total / tokens
+        perplexity = math.inf if loss > 700 else math.exp(loss)
+        self._say(f"step {self._position.step}: held-out loss {loss:.3f}, perplexity {perplexity:,.2f}")
+        return {"held_out_loss": loss, "held_out_perplexity": perplexity}
+
+    def _record(self, lines: list[dict[str, Any]], durable: bool) -> None:
+        with self._world.together():
+            if self._leads:
+                # What the folder holds gives way only to a run that has shown that it can take a step.
+                self._metrics = self._metrics or self._begin_writing()
+                for line in lines:
+                    self._metrics.record(line, durable)
+
+    def _begin_writing(self) -> Metrics:
+        run, folder = self._run, self._run.folder
+        if run.start.step == 0:
+            folder.clear()
+        length = {} if self._settings.epochs else {"steps": run.start.steps}
+        folder.store_options(run.job.values() | length | {"micro_batch": run.start.micro_batch})
+        metrics = Metrics(folder.metrics, run.start.step, folder.tensorboard if self._settings.tensorboard else None)
+        self._cleanup.callback(metrics.close)
+        folder.store_tokenizer(run.tokenizer)
+        return metrics
+
+    def _save(self, background: bool) -> None:
+        run = self._run
+        extra = {"trainer": asdict(replace(self._position, micro_batch=run.engine.micro_batch))}
+        try:
+            run.engine.save(run.folder.checkpoints, extra=extra, keep=self._settings.keep, background=background)
+        except StorageError as error:
+            raise StorageError(f"{error} Once that is put right, the same command resumes the run.") from None
+        self._heartbeat.progress()
+
+    def _export(self) -> None:
+        run, folder = self._run, self._run.folder
+        with self._world.together():
+            if self._leads:
+                if not folder.tokenizer.exists():
+                    folder.store_tokenizer(run.tokenizer)
+                folder.new_draft()
+        run.engine.export(folder.draft, self._settings.export_dtype)
+        with self._world.together():
+            if self._leads:
+                folder.finish_export(self._position.export_label(self._settings))
+        self._say(f"The model is in {folder.model}, and the metrics are in {folder.metrics}.")
+
+    def _say(self, message: str) -> None:
+        if self._leads:
+            print(message, flush=True)

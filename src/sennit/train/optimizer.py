@@ -14,13 +14,19 @@ def build_optimizer(model: torch.nn.Module, settings: Settings) -> torch.optim.A
         if parameter.requires_grad:
             # Stacked experts have biases of two dimensions.
             (undecayed if parameter.ndim < 2 or name.endswith("bias") else decayed).append(parameter)
-    groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
+    groups = [{"params": decayed, "decays": True}, {"params": undecayed, "decays": False}]
     return torch.optim.AdamW([group for group in groups if group["params"]], lr=settings.lr, fused=True)
 
 
-def learning_rate(step: int, settings: Settings) -> float:
+def set_rates(optimizer: torch.optim.Optimizer, lr: float, weight_decay: float) -> None:
+    """Called before each step, so that the run's options count rather than those that a checkpoint brings back."""
+    for group in optimizer.param_groups:
+        group.update(lr=lr, weight_decay=weight_decay if group["decays"] else 0.0)
+
+
+def learning_rate(step: int, steps: int, settings: Settings) -> float:
     """The rate of a step, counted from 1: a linear rise, then a cosine that would reach zero one step past the end."""
-    rising = round(settings.warmup * settings.steps)
+    rising = round(settings.warmup * steps)
     if step <= rising:
         return settings.lr * step / rising
-    return settings.lr * (1 + math.cos(math.pi * (step - rising - 1) / (settings.steps - rising))) / 2
+    return settings.lr * (1 + math.cos(math.pi * (step - rising - 1) / (steps - rising))) / 2

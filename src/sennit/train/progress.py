@@ -12,7 +12,8 @@ LONGEST_SILENCE_SECONDS = 30
 
 
 class RunProgress:
-    def __init__(self, steps: int, visible: bool) -> None:
+    def __init__(self, done: int, steps: int, visible: bool) -> None:
+        self._first = done + 1
         self._steps = steps
         self._visible = visible
         console = Console()
@@ -20,7 +21,7 @@ class RunProgress:
         self._bar = Progress(
             BarColumn(), TextColumn("{task.description}"), console=console, refresh_per_second=4, disable=not visible
         )
-        self._task = self._bar.add_task(f"step 0/{steps}", total=steps)
+        self._task = self._bar.add_task(f"step {done}/{steps}", total=steps, completed=done)
         self._started = self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -34,9 +35,9 @@ class RunProgress:
 
     def show(self, step: int, loss: float, tokens_per_second: float) -> None:
         now = time.monotonic()
-        left = timedelta(seconds=round((now - self._started) / step * (self._steps - step)))
+        left = timedelta(seconds=round((now - self._started) / (step - self._first + 1) * (self._steps - step)))
         line = f"step {step}/{self._steps}  loss {loss:.3f}  {tokens_per_second:,.0f} tokens/s  {left} left"
-        is_milestone = step in (1, self._steps) or step % max(1, self._steps // LOG_LINES) == 0
+        is_milestone = step in (self._first, self._steps) or step % max(1, self._steps // LOG_LINES) == 0
         if self._has_bar:
             self._bar.update(self._task, completed=step, description=line)
         elif self._visible and (is_milestone or now - self._last_line > LONGEST_SILENCE_SECONDS):

@@ -1,14 +1,16 @@
 """Starts a run: on ranks of its own, on torchrun's, or in this process."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
+from sennit.data.sources import find_files
 from sennit.errors import OptionError
 from sennit.launch import run_ranks
 from sennit.layout import Layout
 from sennit.train.folder import RunFolder
-from sennit.train.settings import Settings, TrainOptions
-from sennit.train.text import read_text
+from sennit.train.settings import Job
+from sennit.train.stopping import StopRequest
 
 RANK_MODULES = ("sennit.train.loop",)
 
@@ -17,36 +19,47 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def run_training(settings: Settings, options: TrainOptions) -> None:
-    if under_torchrun():
-        _join_torchrun(settings, options)
-        return
+def run_training(job: Job) -> int:
+    """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
+    settings = job.settings
+    if settings.tensorboard and not find_spec("tensorboard"):
+        raise OptionError("--tensorboard needs TensorBoard. Install it with: pip install 'sennit[tensorboard]'")
+    if settings.eval_every and not job.data.held_out:
+        raise OptionError(f"eval_every={settings.eval_every} has nothing to measure. Add --held-out.")
+    stopped_by = _join_torchrun(job) if under_torchrun() else _start_ranks(job)
+    return 128 + stopped_by if stopped_by else 0
+
+
+def _start_ranks(job: Job) -> int:
+    settings = job.settings
     nproc = settings.nproc or 1
     # These need no torch, so a mistake in them shows at once. The ranks check the rest before they write anything.
-    Layout.of(nproc, options)
-    read_text(settings.data)
-    RunFolder(settings.out).check(settings.overwrite, [Path(settings.model), settings.data])
+    Layout.of(nproc, job.options)
+    find_files(settings.data, job.data.split)
+    RunFolder(settings.out).check(settings.overwrite, [Path(settings.model), Path(settings.data)])
     if nproc == 1:
-        _train_here(settings, options)
-    else:
-        run_ranks(_train_here, nproc, settings, options, preload=RANK_MODULES)
+        return _train_here(job)
+    with StopRequest() as stop:
+        stopped_by = run_ranks(_train_here, nproc, job, preload=RANK_MODULES, should_stop=lambda: stop.signal > 0)[0]
+    return stopped_by and (stop.signal or stopped_by)
 
 
-def _join_torchrun(settings: Settings, options: TrainOptions) -> None:
+def _join_torchrun(job: Job) -> int:
     ranks = int(os.environ["WORLD_SIZE"])
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    if settings.nproc not in (None, local_ranks):
-        raise OptionError(f"nproc={settings.nproc}, but torchrun started {local_ranks} here. Leave out --nproc.")
-    Layout.of(ranks, options)
-    _train_here(settings, options)
+    if job.settings.nproc not in (None, local_ranks):
+        raise OptionError(f"nproc={job.settings.nproc}, but torchrun started {local_ranks} here. Leave out --nproc.")
+    if job.settings.overwrite and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        raise OptionError("With --overwrite, each of torchrun's restarts would erase the run. Use a new --out instead.")
+    Layout.of(ranks, job.options)
 
-    import torch.distributed as dist
+    from sennit.train.torchrun import torchrun_group
 
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    with torchrun_group():
+        return _train_here(job)
 
 
-def _train_here(settings: Settings, options: TrainOptions) -> None:
+def _train_here(job: Job) -> int:
     from sennit.train.loop import train_rank
 
-    train_rank(settings, options)
+    return train_rank(job)

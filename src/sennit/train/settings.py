@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, Token
 
+from sennit.data.options import DataOptions
 from sennit.errors import OptionError
 from sennit.options import AXES, Options, require_count, require_number
 
@@ -21,15 +22,17 @@ class Settings:
 
     model: str
     """A Hub name or a folder. A folder with a config and a tokenizer but no weights starts from the seed."""
-    data: Path
-    """A UTF-8 text file. It repeats if it is shorter than the run."""
+    data: str
+    """A file, a folder, a glob or a Hub name, with text, JSON Lines, JSON, CSV or Parquet."""
     _: KW_ONLY
     out: Path
-    """The run folder, for metrics.jsonl and the exported model."""
+    """The run folder, for metrics, checkpoints and the exported model. A run that it holds is resumed."""
     nproc: int | None = None
     """Ranks to start on this machine. By default one, or those that torchrun has started."""
-    steps: int = 100
-    """Optimizer steps."""
+    steps: int | None = None
+    """Optimizer steps. By default 100, or as many as the resumed run had."""
+    epochs: float | None = None
+    """Passes over the data, in place of --steps."""
     batch: int = 8
     """Sequences in a step, over all ranks."""
     seq_len: int = 512
@@ -54,14 +57,35 @@ class Settings:
     """Run the Python code that comes with the model."""
     export_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The type of the exported weights. The 16-bit types take half the space, but round small updates away."""
+    eval_every: int | None = None
+    """Steps between measurements of the held-out loss. It is always measured at the start and at the end."""
+    save_every: int = 500
+    """Steps between checkpoints. One is also saved at the end, and on SIGTERM or Ctrl-C."""
+    keep: int = 2
+    """How many of the newest checkpoints to keep."""
+    save_in_background: bool = False
+    """Train on while a checkpoint is written. Each rank then holds a copy of its share in host memory."""
+    rank_timeout: float = 60.0
+    """Seconds of silence from a rank after which the run stops."""
+    step_timeout: float = 1200.0
+    """Seconds that a step, a save or the export may take on several ranks before the run stops."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard. Needs the tensorboard extra."""
+    allow_changes: bool = False
+    """Resume even with other data, another model or other training options."""
     overwrite: bool = False
-    """Replace the run that the folder holds."""
+    """Replace the run that the folder holds, rather than resume it."""
 
     def __post_init__(self) -> None:
-        if self.nproc is not None:
-            require_count("nproc", self.nproc)
-        require_count("steps", self.steps)
-        require_count("batch", self.batch)
+        for name in ("nproc", "steps", "eval_every", "batch", "save_every", "keep"):
+            if (count := getattr(self, name)) is not None:
+                require_count(name, count)
+        if self.epochs is not None:
+            require_number("epochs", self.epochs)
+            if self.steps is not None:
+                raise OptionError(f"steps={self.steps} and epochs={self.epochs:g} both set the length. Give one.")
+        require_number("rank_timeout", self.rank_timeout)
+        require_number("step_timeout", self.step_timeout)
         require_count("seq_len", self.seq_len, least=2)
         require_count("seed", self.seed, least=0)
         if self.seed >= 2**63:
@@ -122,3 +146,15 @@ class TrainOptions(Options):
         if self.precision == "auto":
             keywords["precision"] = "bf16" if device_type == "cuda" else "fp32"
         return keywords
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that `sennit train` was told."""
+
+    settings: Settings
+    options: TrainOptions
+    data: DataOptions
+
+    def values(self) -> dict[str, Any]:
+        return asdict(self.settings) | asdict(self.data) | asdict(self.options)

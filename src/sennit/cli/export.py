@@ -1,0 +1,48 @@
+"""`sennit export`."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Literal
+
+from sennit.errors import StorageError
+from sennit.train.folder import RunFolder
+
+
+def export(
+    checkpoint: Path,
+    out: Path,
+    *,
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+) -> None:
+    """Write a checkpoint's model for from_pretrained, in one process.
+
+    Parameters
+    ----------
+    checkpoint
+        One checkpoint, or a folder of them or a run folder, of which the newest is taken.
+    out
+        The folder to write. A run's tokenizer is copied there too.
+    dtype
+        The type of the exported weights.
+    overwrite
+        Replace the model that the folder holds.
+    trust_remote_code
+        Run the Python code that the model needs.
+    """
+    if not os.path.isdir(checkpoint):
+        raise StorageError(f"{checkpoint} is not a folder. Give a checkpoint's folder, or a run's.")
+    from sennit.hf.export import export_checkpoint
+
+    runs = (RunFolder(path) for path in (checkpoint, *checkpoint.resolve().parents[:2]))
+    run = next((run for run in runs if run.options.exists()), None)
+    source = run.checkpoints if run and run.path == checkpoint else checkpoint
+    export_checkpoint(source, out, dtype, overwrite=overwrite, trust_remote_code=trust_remote_code)
+    if run and run.tokenizer.exists():
+        try:
+            shutil.copytree(run.tokenizer, out, dirs_exist_ok=True)
+        except OSError as error:
+            raise StorageError(f"Cannot copy the tokenizer to {out}: {error}.") from None
+    print(f"The model is in {out}.")

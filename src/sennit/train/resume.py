@@ -1,0 +1,89 @@
+"""What the trainer adds to a checkpoint, and whether a command may go on from one."""
+
+import hashlib
+import math
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from sennit.errors import OptionError, StorageError
+from sennit.train.settings import Job, Settings
+
+DEFAULT_STEPS = 100
+# The options that change the result. All others may change freely from one start to the next.
+RECIPE = (
+    *("batch", "seq_len", "lr", "warmup", "weight_decay", "trainable", "seed", "override", "clip"),
+    *("balance", "balance_weight", "bias_rate", "z_weight"),
+)
+SAMPLED_BYTES, SAMPLES = 4096, 64
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come, and what it is a run of."""
+
+    step: int = 0
+    steps: int = DEFAULT_STEPS
+    place: int = 0
+    """How many sequences of the data's stream have been used."""
+    micro_batch: int | None = None
+    identity: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def stored_in(cls, extra: Any, folder: Path) -> "Position":
+        stored = extra.get("trainer") if isinstance(extra, dict) else None
+        if not isinstance(stored, dict) or any(each.name not in stored for each in fields(cls)):
+            raise StorageError(f"The checkpoint in {folder} was not saved by `sennit train`. Use another --out.")
+        return cls(**{each.name: stored[each.name] for each in fields(cls)})
+
+    def export_label(self, settings: Settings) -> dict[str, Any]:
+        return {"step": self.step, "dtype": settings.export_dtype}
+
+
+def identify(job: Job, data_fingerprint: str) -> dict[str, Any]:
+    values = job.values() | {"override": job.settings.config_overrides()}
+    return {key: values[key] for key in RECIPE} | {"model": _identify_model(job.settings), "data": data_fingerprint}
+
+
+def _identify_model(settings: Settings) -> str:
+    """A folder is known by its config and samples of its weights, so it may move, and need not be read whole."""
+    folder = Path(settings.model)
+    if not folder.is_dir():
+        return f"{settings.model}@{settings.revision or 'main'}"
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for path in sorted((*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(SAMPLED_BYTES, size // SAMPLES)):
+                file.seek(offset)
+                digest.update(file.read(SAMPLED_BYTES))
+    return digest.hexdigest()
+
+
+def starting_position(job: Job, identity: dict[str, Any], sequences: int, stored: Position | None) -> Position:
+    """Where this command starts: at the stored position, if it may, and with the length that it asks for."""
+    settings, position = job.settings, stored or Position(identity=identity)
+    changed = [key for key, value in identity.items() if position.identity.get(key, value) != value]
+    if changed and not settings.allow_changes:
+        # Options such as the seed change the data's fingerprint too, and are the better clue.
+        causes = [key for key in changed if key != "data"] or changed
+        raise OptionError(
+            f"The run in {settings.out} had {' and '.join(_describe(key, position, identity) for key in causes)}. "
+            "Resume with the same, or add --allow-changes to go on from its weights anyway. "
+            "For a new run, use another --out, or --overwrite."
+        )
+    place = 0 if "data" in changed else position.place
+    steps = settings.steps or position.steps
+    if settings.epochs is not None:
+        left = math.ceil(round(settings.epochs * sequences, 6)) - place
+        steps = max(1, position.step + math.ceil(left / settings.batch))
+    micro_batch = job.options.micro_batch or position.micro_batch
+    return replace(position, steps=steps, place=place, micro_batch=micro_batch, identity=identity)
+
+
+def _describe(key: str, stored: Position, identity: dict[str, Any]) -> str:
+    if key == "model":
+        return "another model"
+    if key == "data":
+        return "other data, or read it with other options"
+    return f"{key}={stored.identity[key]!r}, not {identity[key]!r}"
