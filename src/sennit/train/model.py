@@ -5,14 +5,14 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-import sennit
 from sennit.errors import ModelError, OptionError
+from sennit.hf.opening import open_model
 from sennit.train.settings import Settings
 
 
 def open_trainable_model(settings: Settings) -> Any:
     """The model, with no weights read yet, and all but the trainable parameters frozen."""
-    model = sennit.open_model(
+    model = open_model(
         settings.model,
         seed=settings.seed,
         revision=settings.revision,

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import transformers
 
-import sennit
 from sennit.checkpoint.state import newest_state
 from sennit.data import can_separate_documents, prepare
+from sennit.engine import parallelize
+from sennit.layout import Layout
 from sennit.train.folder import RunFolder
 from sennit.train.model import open_tokenizer, open_trainable_model
 from sennit.train.optimizer import build_optimizer
@@ -68,13 +69,13 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
             print(f"This run has already finished, at step {start.step}. The model is in {folder.model}.", flush=True)
         return None
 
-    keywords = job.options.keywords(world.device.type) | {"micro_batch": start.micro_batch}
+    keywords: dict[str, Any] = job.options.keywords(world.device.type) | {"micro_batch": start.micro_batch}
     if leads:
         print(_summary(model, corpus, start.steps, settings.batch, world, keywords), flush=True)
     optimizer = build_optimizer(model, settings)
     # The engine takes the seed of its dropout as it is made.
     torch.manual_seed(settings.seed)
-    engine = sennit.parallelize(model, optimizer, **keywords)
+    engine = parallelize(model, optimizer, **keywords)
     if checkpoint and stored:
         engine.load(checkpoint)
         if leads:
@@ -86,7 +87,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
 def _summary(model: Any, corpus: Any, steps: int, batch: int, world: World, keywords: dict[str, Any]) -> str:
     total = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    layout = sennit.Layout(world.size, tp=keywords["tp"], pp=keywords["pp"])
+    layout = Layout(world.size, tp=keywords["tp"], pp=keywords["pp"])
     return (
         f"Model: {type(model).__name__}, {total:,} parameters, {trainable:,} trainable\n"
         f"Data:  {corpus.summary}\n"

@@ -30,7 +30,7 @@ def torchrun_group() -> Iterator[None]:
 
 def _name_attempt(store: dist.Store, size: int) -> str:
     name, answered = secrets.token_hex(8), 0
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + dist.constants.default_pg_timeout.total_seconds()
     while (joined := store.add(f"sennit/joined/{name}", 0)) < size - 1:
         if time.monotonic() > deadline:
             raise RankError(f"Only {joined + 1} of {size} ranks have started. Look in the other machines' logs.")
