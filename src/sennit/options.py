@@ -31,6 +31,10 @@ class Options:
     """Limit on the global gradient norm."""
     recompute: bool = False
     """Keep only each block's input, and run the block again in backward."""
+    compile: bool = False
+    """Run the dense parts of each block through torch.compile."""
+    kernels: Literal["torch", "triton"] = "torch"
+    """Whose kernels gather, activate and combine for the experts. "triton" needs CUDA and bf16."""
     schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = "1f1b"
     """The order in which a pipeline runs its micro-batches."""
     cut: tuple[int, ...] | None = None
@@ -60,6 +64,11 @@ class Options:
                 object.__setattr__(self, name, tuple(value))
             elif value is not None or name == "order":
                 raise OptionError(f"{name}={value!r} must be a list, such as {example}.")
+        if self.compile and self.pp > 1 and self.schedule == "zero-bubble":
+            raise OptionError(
+                "compile=True finds the gradients of inputs and weights together, and schedule='zero-bubble' needs "
+                "them apart. Use another schedule, or compile=False."
+            )
         for layers in self.cut or ():
             require_count("A stage of cut", layers)
         if self.micro_batch is not None:

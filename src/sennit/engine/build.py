@@ -10,6 +10,7 @@ from torch import nn
 
 from sennit.engine.balancing import Balancing
 from sennit.engine.batch import Batch
+from sennit.engine.compiling import compile_dense_parts
 from sennit.engine.engine import Engine
 from sennit.engine.experts import Experts, expert_layouts
 from sennit.engine.head import Vocabulary
@@ -23,7 +24,9 @@ from sennit.engine.structure import check_model, find_block_lists, recompute_in_
 from sennit.engine.task import CountFunction, LossFunction, Task
 from sennit.errors import ModelError, OptionError
 from sennit.hf import traits
+from sennit.kernels.grouped import require_triton
 from sennit.layout import Layout
+from sennit.moe.sharded import ShardedStacks
 from sennit.options import Options
 from sennit.pipeline.schedule import Scheduler
 from sennit.weights import Weight, list_weights, skeleton_of
@@ -67,8 +70,9 @@ def parallelize(
     )
     layouts = expert_layouts(model, layout)
     blocks = [block for block_list in find_block_lists(model) for block in block_list]
-    if settings.recompute and not blocks:
-        raise ModelError("recompute=True, but the model has no blocks. Keep its layers in an nn.ModuleList.")
+    if (settings.recompute or settings.compile) and not blocks:
+        asked = "recompute" if settings.recompute else "compile"
+        raise ModelError(f"{asked}=True, but the model has no blocks. Keep its layers in an nn.ModuleList.")
     balancing = Balancing(model, weights, settings)
     splits = plan_splits(model, settings.tp, tp_plan)
     task, loader, skeleton = Task(model, loss_fn, count_fn), Loader(model, weights), skeleton_of(model)
@@ -77,6 +81,9 @@ def parallelize(
 
     world = World.join()
     seed = _agree(world, settings, weights)
+    if settings.kernels == "triton":
+        with world.together():
+            require_triton(world.device, settings.precision)
     if not balancing.has_balance_term and settings.balance_weight and world.rank == 0:
         log.warning("balance_weight has no effect: there is no balance term. Use balance='layer' for one.")
     vars(model)["_sennit_laid_out"] = True
@@ -86,9 +93,14 @@ def parallelize(
     if staging:
         staging.place(weights, layout, world)
     experts = Experts(model, weights, layouts, world, tensor)
+    for layer in experts.layers:
+        if isinstance(layer, ShardedStacks):
+            layer.stacked.kernels = settings.kernels
     vocabulary = Vocabulary(model, weights, tensor)
     placed = experts.weights | vocabulary.weights
     apply_splits(splits, model, [weight for weight in weights if weight not in placed], tensor, world)
+    if settings.compile:
+        compile_dense_parts(model, blocks)
     if traits.take_over_recomputation(model) or settings.recompute:
         for block in blocks:
             recompute_in_backward(block)

@@ -1,9 +1,27 @@
 """The CUDA path: all experts in one grouped product, with no wait for the host."""
 
+from importlib.util import find_spec
+
 import torch
 import torch.nn.functional as F
 
+from sennit.errors import OptionError
 from sennit.kernels.parts import GradientSink, Recipe, Routes, Stacks
+from sennit.kernels.steps import Steps
+
+
+def require_triton(device: torch.device, precision: str) -> None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        raise OptionError(
+            f"kernels='triton' needs a CUDA GPU of compute capability 8.0 or more, and {device} is not one. "
+            "Use kernels='torch'."
+        )
+    if precision != "bf16":
+        raise OptionError(
+            f"kernels='triton' serves only bf16, not {precision}. Use precision='bf16' or kernels='torch'."
+        )
+    if find_spec("triton") is None:
+        raise OptionError("kernels='triton' needs Triton. Install sennit[triton], or use kernels='torch'.")
 
 
 def supports(hidden: torch.Tensor, routes: Routes, stacks: Stacks) -> bool:
@@ -20,13 +38,14 @@ def forward(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     up, down = map(recipe.as_right_operand, stacks[:2])
     routes, shares, _ = _absorb_strays(routes, shares)
-    first = F.grouped_mm(hidden.index_select(0, routes.tokens), up, offs=routes.ends)
+    steps = _steps(recipe)
+    first = F.grouped_mm(steps.gather(hidden, routes.tokens), up, offs=routes.ends)
     if stacks.up_bias is not None:
         first += stacks.up_bias[routes.experts]
-    result = F.grouped_mm(recipe.activation(first).mul_(shares), down, offs=routes.ends)
+    result = F.grouped_mm(steps.activate(first, shares), down, offs=routes.ends)
     if stacks.down_bias is not None:
         result.addcmul_(shares, stacks.down_bias[routes.experts])
-    return _combine(result, routes, len(hidden)), first
+    return steps.combine(result, _places(routes, len(hidden))), first
 
 
 def backward(
@@ -41,6 +60,7 @@ def backward(
     up, down = map(recipe.as_right_operand, stacks[:2])
     up_sink, down_sink, up_bias_sink, down_bias_sink = recipe.sinks
     routes, shares, is_routed = _absorb_strays(routes, shares)
+    steps = _steps(recipe)
 
     def add_product(sink: GradientSink, inputs: torch.Tensor, to_outputs: torch.Tensor) -> None:
         left, right = (inputs, to_outputs) if recipe.transposed else (to_outputs, inputs)
@@ -50,23 +70,29 @@ def backward(
         offsets = F.pad(routes.ends, (1, 0))
         return torch.segment_reduce(rows.float(), "sum", offsets=offsets, unsafe=True, initial=0)
 
-    to_result = to_output.index_select(0, routes.tokens)
-    activated, pullback = recipe.activation.with_pullback(first)
+    to_result = steps.gather(to_output, routes.tokens)
     to_weighted = F.grouped_mm(to_result, down.mT, offs=routes.ends)
-    to_shares = (to_weighted * activated).sum(1, dtype=torch.float32)
+    weighted, to_first, to_shares = steps.activate_backward(first, shares, to_weighted)
     if stacks.down_bias is not None:
         to_shares += (to_result * stacks.down_bias[routes.experts]).sum(1, dtype=torch.float32)
     if down_sink is not None:
-        add_product(down_sink, activated * shares, to_result)
+        add_product(down_sink, weighted, to_result)
     if down_bias_sink is not None:
         down_bias_sink.add_all(sum_by_expert(to_result * shares))
-    to_first = pullback(to_weighted.mul_(shares))
-    to_hidden = _combine(F.grouped_mm(to_first, up.mT, offs=routes.ends), routes, len(hidden))
+    to_hidden = steps.combine(F.grouped_mm(to_first, up.mT, offs=routes.ends), _places(routes, len(hidden)))
     if up_sink is not None:
-        add_product(up_sink, hidden.index_select(0, routes.tokens), to_first)
+        add_product(up_sink, steps.gather(hidden, routes.tokens), to_first)
     if up_bias_sink is not None:
         up_bias_sink.add_all(sum_by_expert(to_first))
     return to_hidden, to_shares * is_routed
+
+
+def _steps(recipe: Recipe) -> Steps:
+    if recipe.kernels == "torch":
+        return Steps(recipe.activation)
+    from sennit.kernels.triton_steps import TritonSteps
+
+    return TritonSteps(recipe.activation)
 
 
 def _absorb_strays(routes: Routes, shares: torch.Tensor) -> tuple[Routes, torch.Tensor, torch.Tensor]:
@@ -77,9 +103,7 @@ def _absorb_strays(routes: Routes, shares: torch.Tensor) -> tuple[Routes, torch.
     return routes._replace(experts=routes.experts.clamp(max=last), ends=ends), shares * is_routed[:, None], is_routed
 
 
-def _combine(rows: torch.Tensor, routes: Routes, tokens: int) -> torch.Tensor:
-    """Sums each token's rows by gathering. Atomic adds would give another sum, and other routes, on recomputation."""
-    places = torch.full((tokens * routes.k,), -1, device=rows.device)
-    places[routes.slots] = torch.arange(len(rows), device=rows.device)
-    places = places.view(tokens, routes.k)
-    return F.embedding_bag(places.clamp(min=0), rows, mode="sum", per_sample_weights=(places >= 0).to(rows.dtype))
+def _places(routes: Routes, tokens: int) -> torch.Tensor:
+    """Each choice's row among the sorted ones, or -1: [tokens, k]."""
+    places = routes.slots.new_full((tokens * routes.k,), -1)
+    return places.scatter_(0, routes.slots, torch.arange(len(routes.slots), device=places.device)).view(tokens, -1)

@@ -140,6 +140,8 @@ class Recipe:
     transposed: bool = False
     sinks: tuple[GradientSink | None, ...] = (None,) * 4
     """One for each of `Stacks`. A weight with none gets its gradient through autograd."""
+    kernels: str = "torch"
+    """Whose kernels run between the grouped products: "torch" or "triton"."""
 
     def as_right_operand(self, stack: torch.Tensor) -> torch.Tensor:
         """[experts, in, out]"""

@@ -21,6 +21,7 @@ class Stacked:
         self.names = self.kernel_names + (others if self._has_norm else [])
         """All weights that have a row for each expert."""
         self.sinks: dict[str, GradientSink] = {}
+        self.kernels = "torch"
         for name, parameter in module.named_parameters():
             if name not in self.names or parameter.shape[:1] != module.down_proj.shape[:1]:
                 raise ModelError(
@@ -35,7 +36,7 @@ class Stacked:
     ) -> torch.Tensor:
         stacks = Stacks(*(getattr(self._module, name) for name in self.kernel_names))
         sinks = (*(self.sinks.get(name) for name in self.kernel_names), None, None)[:4]
-        recipe = Recipe(self._activation, self._module.is_transposed, sinks)
+        recipe = Recipe(self._activation, self._module.is_transposed, sinks, kernels=self.kernels)
         if not self._has_norm:
             return fused_experts(hidden, slots, shares, stacks, recipe, routed)
         # The norm needs each expert's output alone, so each choice goes through the kernel as a token of its own.
