@@ -49,6 +49,8 @@ class Options:
     """How far balance="bias" moves a selection bias in a step."""
     z_weight: float = 0.0
     """Weight of the routers' z-loss, which keeps their logits small."""
+    rebalance_every: int | None = None
+    """Steps between moves of experts that even out the ranks' load. By default experts stay where they are."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -71,8 +73,9 @@ class Options:
             )
         for layers in self.cut or ():
             require_count("A stage of cut", layers)
-        if self.micro_batch is not None:
-            require_count("micro_batch", self.micro_batch)
+        for name in ("micro_batch", "rebalance_every"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
         if self.clip is not None:
             require_number("clip", self.clip)
         require_number("bias_rate", self.bias_rate)

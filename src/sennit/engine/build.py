@@ -12,11 +12,12 @@ from sennit.engine.balancing import Balancing
 from sennit.engine.batch import Batch
 from sennit.engine.compiling import compile_dense_parts
 from sennit.engine.engine import Engine
-from sennit.engine.experts import Experts, expert_layouts
+from sennit.engine.experts import Experts, expert_layouts, require_movable
 from sennit.engine.head import Vocabulary
 from sennit.engine.loading import Loader
 from sennit.engine.parts import Parts
 from sennit.engine.passes import Passes, Randomness, Root
+from sennit.engine.rebalance import Rebalancer
 from sennit.engine.runners import PipelineRunner, Runner
 from sennit.engine.splitting import apply_splits, plan_splits
 from sennit.engine.staging import Probe, Staging
@@ -69,6 +70,8 @@ def parallelize(
         optimizer, by_tensor, is_split=settings.ep * settings.tp > 1 or (layout.dp > 1 and settings.zero > 0)
     )
     layouts = expert_layouts(model, layout)
+    if settings.rebalance_every:
+        require_movable(model, layouts)
     blocks = [block for block_list in find_block_lists(model) for block in block_list]
     if (settings.recompute or settings.compile) and not blocks:
         asked = "recompute" if settings.recompute else "compile"
@@ -86,6 +89,8 @@ def parallelize(
             require_triton(world.device, settings.precision)
     if not balancing.has_balance_term and settings.balance_weight and world.rank == 0:
         log.warning("balance_weight has no effect: there is no balance term. Use balance='layer' for one.")
+    if settings.rebalance_every and settings.ep == 1 and world.rank == 0:
+        log.warning("rebalance_every has no effect: with ep=1 every rank has all experts.")
     vars(model)["_sennit_laid_out"] = True
     data, tensor = (world.split(layout.groups(axis)) for axis in ("dp", "tp"))
     for weight in weights:
@@ -128,9 +133,9 @@ def parallelize(
     if staging:
         scheduler = Scheduler(settings.schedule, world.split(layout.groups("pp")), world.device, experts.sinks)
         runner = PipelineRunner(passes, storage, world, staging, Probe(skeleton, world.device, dtype), scheduler)
-    return Engine(
-        Parts(layout, world, data, tensor, skeleton, weights, storage, updater, passes, balancing, runner, micro_batch)
-    )
+    rebalancer = Rebalancer(experts, storage, optimizer, layout, world, settings.rebalance_every)
+    laid_out = layout, world, data, tensor, skeleton, weights, storage
+    return Engine(Parts(*laid_out, updater, passes, balancing, runner, micro_batch, rebalancer))
 
 
 def _agree(world: World, settings: Options, weights: list[Weight]) -> int:

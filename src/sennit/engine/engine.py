@@ -241,8 +241,11 @@ class Engine:
         for place, each in enumerate(tallies):
             report = merge(report, self._report(each, sums[2 * place : 2 * place + 2]))
         norm, skipped = self._parts.updater.apply(survey)
-        if self._parts.balancing.bias and report and not skipped:
-            self._parts.balancing.bias.update(report.tokens_per_expert)
+        if report and not skipped:
+            self._parts.rebalancer.note(report.tokens_per_expert)
+            if self._parts.balancing.bias:
+                self._parts.balancing.bias.update(report.tokens_per_expert)
+        self._parts.rebalancer.after_update(self.steps)
         self._since_update = self._by_hand = None
         return replace(report or Report(), grad_norm=norm, skipped=skipped)
 
@@ -266,7 +269,8 @@ class Engine:
         terms = {term.name: value for term, value in zip(passes.terms, values, strict=True)}
         counts = tuple(tuple(layer.tolist()) for layer in layers)
         share = int(dropped) / max(1, sum(map(sum, counts)))
-        return Report(loss, tokens=round(tally.share.count), dropped=share, tokens_per_expert=counts, **terms)
+        tokens, by_rank = round(tally.share.count), self._parts.rebalancer.tokens_per_rank(counts)
+        return Report(loss, tokens=tokens, dropped=share, tokens_per_expert=counts, tokens_per_rank=by_rank, **terms)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

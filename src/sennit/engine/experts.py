@@ -32,6 +32,15 @@ def expert_layouts(model: nn.Module, layout: Layout) -> dict[str, Layout]:
     return {path: replace(layout, ep=ep) for path, ep in degrees.items()}
 
 
+def require_movable(model: nn.Module, layouts: dict[str, Layout]) -> None:
+    for path, layout in layouts.items():
+        if layout.ep > 1 and isinstance(model.get_submodule(path), ExpertList):
+            raise ModelError(
+                f"rebalance_every moves only stacked experts, and {path} is a list of modules. Leave the option out, "
+                "or use sennit.moe.MoE with its own experts."
+            )
+
+
 class Experts:
     def __init__(
         self, model: nn.Module, weights: list[Weight], layouts: dict[str, Layout], world: World, tensor: Group
@@ -44,7 +53,9 @@ class Experts:
         self.built_here: set[Weight] = set()
         """Those whose first values no rank but their replicas has."""
         self.sinks: list[GradientSink] = []
-        self._stacks: dict[Weight, tuple[ShardedStacks, str]] = {}
+        self.stacks: dict[ShardedExperts, list[Weight]] = {}
+        """For each layer of stacked experts, the weights that have a row for each expert."""
+        self._in_kernel: dict[Weight, tuple[ShardedStacks, str]] = {}
         groups = {
             layout: [world.split(layout.groups(axis)) for axis in ("ep", "replica")]
             for layout in dict.fromkeys(layouts.values())
@@ -66,7 +77,7 @@ class Experts:
             self.units.append((layer.module, replicas))
 
     def attach_sinks(self, storage: Storage) -> None:
-        for weight, (layer, name) in self._stacks.items():
+        for weight, (layer, name) in self._in_kernel.items():
             store = storage.stores.get(weight)
             if isinstance(store, LocalStore) and weight.trainable and len(weight.slots) == 1:
                 store.sink = layer.stacked.sinks[name] = GradientSink(weight.master)
@@ -76,7 +87,8 @@ class Experts:
         for weight, name in zip(stacks, layer.stacked.names, strict=True):
             weight.narrow(0, *layer.placement.runs(layer.group.index))
             if name in layer.stacked.kernel_names:
-                self._stacks[weight] = layer, name
+                self._in_kernel[weight] = layer, name
+        self.stacks[layer] = stacks
         return stacks
 
     def _name_all_experts(self, layer: ShardedList, path: str, weights: list[Weight]) -> list[Weight]:

@@ -6,6 +6,7 @@ from torch import nn
 
 from sennit.engine.balancing import Balancing
 from sennit.engine.passes import Passes
+from sennit.engine.rebalance import Rebalancer
 from sennit.engine.runners import Runner
 from sennit.layout import Layout
 from sennit.weights import Weight
@@ -31,3 +32,4 @@ class Parts:
     balancing: Balancing
     runner: Runner
     micro_batch: int | None
+    rebalancer: Rebalancer

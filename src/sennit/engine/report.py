@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
+Counts = tuple[tuple[int, ...], ...]
+"""Some numbers of tokens for each MoE layer."""
+
 
 @dataclass(frozen=True)
 class Report:
@@ -21,8 +24,14 @@ class Report:
     """The routers' z-loss, before `z_weight`. It is computed only if that is set."""
     dropped: float = 0.0
     """The share of the tokens' choices that a capacity turned away."""
-    tokens_per_expert: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    tokens_per_expert: Counts = field(default=(), repr=False)
     """For each MoE layer, how many tokens chose each expert, dropped or not. Padding is not counted."""
+    tokens_per_rank: Counts = field(default=(), repr=False)
+    """The same counts, summed over the experts that each of the `ep` ranks held at the time."""
+
+
+def add_counts(first: Counts, second: Counts) -> Counts:
+    return tuple(tuple(map(sum, zip(*layer, strict=True))) for layer in zip(first, second, strict=True))
 
 
 def merge(earlier: Report | None, later: Report) -> Report:
@@ -31,7 +40,6 @@ def merge(earlier: Report | None, later: Report) -> Report:
         return later
     tokens = earlier.tokens + later.tokens
     share = later.tokens / tokens if tokens else 0.5
-    layers = zip(earlier.tokens_per_expert, later.tokens_per_expert, strict=True)
     choices = [sum(map(sum, report.tokens_per_expert)) for report in (earlier, later)]
     return replace(
         later,
@@ -40,5 +48,6 @@ def merge(earlier: Report | None, later: Report) -> Report:
         z_loss=earlier.z_loss * (1 - share) + later.z_loss * share,
         dropped=(earlier.dropped * choices[0] + later.dropped * choices[1]) / max(1, sum(choices)),
         tokens=tokens,
-        tokens_per_expert=tuple(tuple(map(sum, zip(*layer, strict=True))) for layer in layers),
+        tokens_per_expert=add_counts(earlier.tokens_per_expert, later.tokens_per_expert),
+        tokens_per_rank=add_counts(earlier.tokens_per_rank, later.tokens_per_rank),
     )

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, by the names and shapes of the unmodified model, so that no layout shows in it."""
+"""What a checkpoint holds, by the names and shapes of the unmodified model, so that it loads in any layout."""
 
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -60,6 +60,10 @@ class Saver:
         with parts.world.together():
             self._check_fits(path, state, with_optimizer)
             reader = PartReader(path)
+        if with_optimizer:
+            # The order of sums follows the placement, so an exact resume needs it. Moments that stay need theirs.
+            parts.rebalancer.restore(state.get("placement"))
+        with parts.world.together():
             held = [weight for weight in parts.weights if weight.held]
             tensors = {WEIGHT.format(weight.name): _like_master(weight, weight.master) for weight in held}
             if with_optimizer:
@@ -97,6 +101,7 @@ class Saver:
             "steps": updater.steps,
             "loss_scale": (scale.value, scale.good_steps) if scale.growth_interval else None,
             "random": (randomness.seed, randomness.rounds),
+            "placement": self._parts.rebalancer.state(),
             "extra": dict(extra),
         }
 
