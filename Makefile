@@ -6,7 +6,7 @@ DEEPSPEED := $(CURDIR)/.venv-deepspeed
 WITH_DEEPSPEED := DS_ACCELERATOR=cpu PYTHONPATH="$(DEEPSPEED)" PATH="$(DEEPSPEED)/bin:$$PATH"
 INTO_DEEPSPEED := $(BIN)/pip install --quiet --disable-pip-version-check --target .venv-deepspeed
 
-.PHONY: models setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
+.PHONY: bench models setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
 
 setup: $(READY)
 
@@ -33,6 +33,7 @@ test-slow: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu_layer.py
 
 .venv-deepspeed/.ready: $(READY)
 	rm -rf .venv-deepspeed
@@ -48,3 +49,6 @@ benchmark-deepspeed: .venv-deepspeed/.ready
 
 models: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/models.py --out docs/models.md
+
+bench: .venv-deepspeed/.ready
+	$(WITH_DEEPSPEED) $(BIN)/python benchmarks/step.py $(ARGS)

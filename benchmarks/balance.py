@@ -10,10 +10,10 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from sennit.train.data import PackedBatches, tokenize
 from transformers import AutoConfig, AutoTokenizer, Glm4MoeConfig, PreTrainedConfig, Qwen3MoeConfig
 
 import sennit
-from sennit.train.data import PackedBatches, tokenize
 from sennit.train.demo import BATCH, SEQ_LEN, reference_text, write_untrained_model
 from sennit.train.optimizer import build_optimizer, learning_rate
 from sennit.train.settings import Settings

@@ -1,45 +1,36 @@
-"""One stock MoE block against the same block after `shard_experts`: activations kept, and forward and backward time.
+"""One stock MoE block against the same block after `shard_experts`, and against its matrix products alone.
 
-Run `python benchmarks/layer.py [SHAPE ...]`. It exits with 1 if a shape misses its target.
+Run `python benchmarks/layer.py`. It exits with 1 if a shape misses a target.
 """
 
 import argparse
 import copy
-import os
 import statistics
 import sys
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import torch
+import workloads
 from torch import nn
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+from workloads import HIDDEN, SHAPES, Shape
 
 from sennit.moe import shard_experts
 
-# glibc then keeps freed memory. Otherwise page faults swamp the comparison, to the cost of whoever allocates most.
-ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "OMP_NUM_THREADS": "1"}
-WARM_UP_ROUNDS = 2
-MIB = 2**20
+TOKENS, WARM_UP_ROUNDS = 2048, 2
+STOCK, OURS = "transformers, `grouped_mm`", "Sennit"
+TIME_LIMITS = {"fine": 1.35, "coarse": 1.12}
+"""The most that Sennit may take, as a multiple of the products with `torch.mm`."""
+KEPT_LIMITS = {"fine": 0.25, "coarse": 1.0}
+"""The most that Sennit may keep for backward, as a share of what the stock block keeps."""
 
 
-class Shape(NamedTuple):
-    hidden: int
-    experts: int
-    width: int
-    k: int
-    tokens: int
-    activation_limit: float
-    """The most that Sennit may keep, as a share of what the stock block keeps."""
-
-
-SHAPES = {"fine-grained": Shape(hidden=512, experts=64, width=128, k=8, tokens=2048, activation_limit=0.25)}
-
-
-def stock_block(shape: Shape) -> nn.Module:
+def stock_block(shape: Shape, hidden: int = HIDDEN) -> nn.Module:
     config = Qwen3MoeConfig(
-        hidden_size=shape.hidden,
+        hidden_size=hidden,
         num_experts=shape.experts,
         moe_intermediate_size=shape.width,
         num_experts_per_tok=shape.k,
@@ -71,47 +62,45 @@ def forward_backward(block: nn.Module, hidden: torch.Tensor, to_output: torch.Te
     return [output.detach(), *torch.autograd.grad(output, [hidden, *block.parameters()], to_output)]
 
 
-def compare(name: str, shape: Shape, rounds: int) -> bool:
-    """Prints the figures. Returns whether the results are equal and the targets are met."""
-    torch.manual_seed(0)
-    stock = stock_block(shape)
-    blocks = {"transformers, `grouped_mm`": stock, "Sennit": shard_experts(copy.deepcopy(stock))}
-    hidden = torch.randn(1, shape.tokens, shape.hidden, requires_grad=True)
-    to_output = torch.randn_like(hidden)
-    results = (forward_backward(block, hidden, to_output) for block in blocks.values())
-    error = max(float((ours - theirs).norm() / theirs.norm()) for theirs, ours in zip(*results, strict=True))
-    kept = {label: kept_bytes(block, hidden) for label, block in blocks.items()}
-
-    times: dict[str, list[float]] = {label: [] for label in blocks}
+def time_in_turn(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Milliseconds. The order is reversed from round to round."""
+    times: dict[str, list[float]] = {label: [] for label in runs}
     for number in range(-WARM_UP_ROUNDS, rounds):
-        for label in sorted(blocks, reverse=number % 2 == 0):
+        for label in sorted(runs, reverse=number % 2 == 0):
             start = time.perf_counter()
-            forward_backward(blocks[label], hidden, to_output)
+            runs[label]()
             if number >= 0:
                 times[label].append(1000 * (time.perf_counter() - start))
+    return times
 
-    print(f"{name}: {shape}, fp32, one thread, {rounds} rounds\n")
-    print("| block | kept for backward | forward and backward, median (range) |\n|---|---|---|")
+
+def compare(name: str, rounds: int) -> bool:
+    """Prints the figures. Returns whether the results are equal and the targets are met."""
+    torch.manual_seed(0)
+    shape = SHAPES[name]
+    blocks = {STOCK: (stock := stock_block(shape)), OURS: shard_experts(copy.deepcopy(stock))}
+    hidden, to_output = torch.randn(1, TOKENS, HIDDEN, requires_grad=True), torch.randn(1, TOKENS, HIDDEN)
+    runs = {label: partial(forward_backward, block, hidden, to_output) for label, block in blocks.items()}
+    error = max(float((a - b).norm() / b.norm()) for a, b in zip(runs[OURS](), runs[STOCK](), strict=True))
+    kept = {label: kept_bytes(block, hidden) for label, block in blocks.items()}
+    layers = [(TOKENS, HIDDEN, shape.experts), *workloads.expert_layers(shape, TOKENS, shape.experts)]
+    times = time_in_turn(runs | workloads.products_alone(layers, torch.float32), rounds)
+    medians = {label: statistics.median(own) for label, own in times.items()}
     for label, own in times.items():
-        timing = f"{statistics.median(own):.0f} ms ({min(own):.0f} to {max(own):.0f})"
-        print(f"| {label} | {kept[label] / MIB:.1f} MiB | {timing} |")
-    (stock_kept, our_kept), (stock_time, our_time) = kept.values(), map(statistics.median, times.values())
-    print(f"\nSennit keeps {our_kept / stock_kept:.1%}, and is {stock_time / our_time:.2f} times as fast.")
-    print(f"The output and the gradients differ by at most {error:.1e} of their norm.\n")
-    return error <= 2e-4 and our_kept <= shape.activation_limit * stock_kept and our_time < stock_time
+        timing = f"{medians[label]:.0f} ({min(own):.0f} to {max(own):.0f})"
+        ratios = " | ".join(f"{medians[label] / medians[products]:.2f}" for products in workloads.PRODUCTS)
+        print(f"| {name} | {label} | {timing} | {ratios} | {f'{kept[label] / 2**20:.1f}' if label in kept else ''} |")
+    is_fast = medians[OURS] <= TIME_LIMITS[name] * medians[workloads.PRODUCTS[0]]
+    return error <= 2e-4 and is_fast and kept[OURS] <= KEPT_LIMITS[name] * kept[STOCK]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"{', '.join(SHAPES)}; by default all")
     parser.add_argument("--rounds", type=int, default=15)
-    arguments = parser.parse_args()
-    if arguments.rounds < 1 or set(arguments.shapes) - set(SHAPES):
-        parser.error(f"Give 1 round or more, and shapes from: {', '.join(SHAPES)}.")
-    if any(os.environ.get(key) != value for key, value in ENVIRONMENT.items()):
-        # The allocator reads its settings only when a process starts.
-        os.execve(sys.executable, sys.orig_argv, os.environ | ENVIRONMENT)
-    met = [compare(name, SHAPES[name], arguments.rounds) for name in arguments.shapes or SHAPES]
+    rounds = parser.parse_args().rounds
+    workloads.restart_with_a_steady_allocator()
+    print("| shape | | ms (range) | times `torch.mm`'s | times oneDNN's | MiB kept |\n" + "|---" * 6 + "|")
+    met = [compare(name, rounds) for name in SHAPES]
     return int(not all(met))
 
 

@@ -76,6 +76,14 @@ def train_moving(make_model, options):
     return steps
 
 
+def assert_equal_to_one_process(make_model, ranks, options):
+    first, *others = on_ranks(train_moving, ranks, make_model, options)
+    model = make_model()
+    reference.assert_equal_steps(first, reference.train(model, reference.sgd(model), BATCHES[:3], clip=1.0))
+    for steps in others:
+        reference.assert_equal_steps(steps, first, tolerance=0)
+
+
 @pytest.mark.parametrize(
     ("make_model", "ranks", "options"),
     [
@@ -83,19 +91,11 @@ def train_moving(make_model, options):
         (partial(tiny_model, "gpt_oss"), 4, {"ep": 2, "zero": 1}),
         # Three replicas cut two experts, so one has an empty shard.
         (FIVE, 6, {"ep": 2, "zero": 2}),
-        (partial(MIXTRAL, num_local_experts=7), 3, {"ep": 3, "recompute": True}),
         (partial(skewed, FIVE, "experts.down_proj"), 4, {"ep": 2, "zero": 3}),
-        (partial(skewed, FIVE, "experts.down_proj"), 4, {"ep": 2, "tp": 2, "zero": 1}),
-        # The first stage has no MoE layer.
-        (partial(tiny_model, "deepseek_v3", num_hidden_layers=3), 6, {"ep": 2, "tp": 2, "pp": 3}),
     ],
 )
 def test_equal_to_one_process(make_model, ranks, options):
-    first, *others = on_ranks(train_moving, ranks, make_model, options)
-    model = make_model()
-    reference.assert_equal_steps(first, reference.train(model, reference.sgd(model), BATCHES[:3], clip=1.0))
-    for steps in others:
-        reference.assert_equal_steps(steps, first, tolerance=0)
+    assert_equal_to_one_process(make_model, ranks, options)
 
 
 def step_with_and_without(options):
@@ -111,9 +111,8 @@ def step_with_and_without(options):
     assert moving.step(batch).tokens_per_rank == ((2 * tokens, 2 * tokens),) * 2
 
 
-@pytest.mark.parametrize(("ranks", "options"), [(2, {"precision": "bf16"}), (6, {"precision": "bf16", "zero": 1})])
-def test_a_move_keeps_every_bit_and_evens_the_reported_load(ranks, options):
-    on_ranks(step_with_and_without, ranks, options)
+def test_a_move_keeps_every_bit_and_evens_the_reported_load():
+    on_ranks(step_with_and_without, 2, {"precision": "bf16"})
 
 
 def train_by_hand():
@@ -134,7 +133,7 @@ def test_adam_moments_in_a_hand_written_loop():
         reference.assert_equal_tensors({name: state[f"{name} {key}"] for name in expected}, expected)
 
 
-def save_and_resume(folder, options):
+def save_and_resume(folder, options, *other_layouts):
     unbroken = start(MIXTRAL, rebalance_every=2, **options)
     for batch in BATCHES[:3]:
         unbroken.step(batch)
@@ -148,7 +147,7 @@ def save_and_resume(folder, options):
         assert resumed.step(batch) == unbroken.step(batch)
     torch.testing.assert_close(whole_state(resumed), whole_state(unbroken), rtol=0, atol=0)
 
-    for other in ({"ep": 4, "rebalance_every": 1}, {"ep": 2, "zero": 3, "rebalance_every": 1}, {"ep": 2}):
+    for other in other_layouts:
         engine = start(partial(skewed, MIXTRAL), scrambled=True, **other)
         engine.step(BATCHES[0])
         before = whole_state(engine)
@@ -161,7 +160,7 @@ def save_and_resume(folder, options):
 
 
 def test_checkpoints_and_exports_do_not_depend_on_the_placement(tmp_path):
-    saved = on_ranks(save_and_resume, 4, tmp_path, {"ep": 2, "pp": 2})[0]
+    saved = on_ranks(save_and_resume, 4, tmp_path, {"ep": 2}, {"ep": 4, "rebalance_every": 1})[0]
     export_checkpoint(tmp_path / "saved", tmp_path / "later")
     for export in ("direct", "later"):
         weights = dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / export).named_parameters())

@@ -26,6 +26,7 @@ from sennit.engine.task import CountFunction, LossFunction, Task
 from sennit.errors import ModelError, OptionError
 from sennit.hf import traits
 from sennit.kernels.grouped import require_triton
+from sennit.kernels.products import tune_linear_layers
 from sennit.layout import Layout
 from sennit.moe.sharded import ShardedStacks
 from sennit.options import Options
@@ -106,6 +107,8 @@ def parallelize(
     apply_splits(splits, model, [weight for weight in weights if weight not in placed], tensor, world)
     if settings.compile:
         compile_dense_parts(model, blocks)
+    elif world.device.type == "cpu" and settings.precision == "fp32":
+        tune_linear_layers(model)
     if traits.take_over_recomputation(model) or settings.recompute:
         for block in blocks:
             recompute_in_backward(block)

@@ -42,14 +42,15 @@ class _FusedExperts(torch.autograd.Function):
         ctx.path = grouped if grouped.supports(hidden, routes, stacks) else looped
         ctx.recipe, ctx.shares_shape = recipe, shares.shape
         sorted_shares = shares.flatten()[routes.slots, None].to(hidden.dtype)
-        output, first = ctx.path.forward(hidden, sorted_shares, routes, stacks, recipe)
-        ctx.save_for_backward(hidden, sorted_shares, first, *routes[:4], *stacks)
+        output, firsts = ctx.path.forward(hidden, sorted_shares, routes, stacks, recipe)
+        ctx.save_for_backward(hidden, sorted_shares, *routes[:4], *stacks, *firsts)
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, to_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        hidden, shares, first, slots, tokens, experts, ends, *weights = ctx.saved_tensors
+        hidden, shares, slots, tokens, experts, ends, *rest = ctx.saved_tensors
+        weights, firsts = rest[:4], rest[4:]
         routes, stacks = Routes(slots, tokens, experts, ends, ctx.shares_shape[1]), Stacks(*weights)
         temporary = [
             GradientSink(weight) if needed and sink is None else None
@@ -60,7 +61,7 @@ class _FusedExperts(torch.autograd.Function):
             # Experts with no token have a gradient of zero, which is not the same to an optimizer as none.
             sink.used = True
         with torch.autocast(hidden.device.type, enabled=False):
-            to_hidden, to_sorted = ctx.path.backward(to_output, hidden, shares, first, routes, stacks, recipe)
+            to_hidden, to_sorted = ctx.path.backward(to_output, hidden, shares, firsts, routes, stacks, recipe)
         to_shares = to_sorted.new_zeros(ctx.shares_shape.numel()).index_copy_(0, slots, to_sorted)
         to_weights = [None if sink is None else sink.total() for sink in temporary]
         return to_hidden, to_shares.view(ctx.shares_shape), None, None, None, *to_weights

@@ -1,5 +1,6 @@
 """The CUDA path: all experts in one grouped product, with no wait for the host."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 import torch
@@ -35,7 +36,7 @@ def supports(hidden: torch.Tensor, routes: Routes, stacks: Stacks) -> bool:
 
 def forward(
     hidden: torch.Tensor, shares: torch.Tensor, routes: Routes, stacks: Stacks, recipe: Recipe
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
     up, down = map(recipe.as_right_operand, stacks[:2])
     routes, shares, _ = _absorb_strays(routes, shares)
     steps = _steps(recipe)
@@ -45,14 +46,14 @@ def forward(
     result = F.grouped_mm(steps.activate(first, shares), down, offs=routes.ends)
     if stacks.down_bias is not None:
         result.addcmul_(shares, stacks.down_bias[routes.experts])
-    return steps.combine(result, _places(routes, len(hidden))), first
+    return steps.combine(result, _places(routes, len(hidden))), [first]
 
 
 def backward(
     to_output: torch.Tensor,
     hidden: torch.Tensor,
     shares: torch.Tensor,
-    first: torch.Tensor,
+    firsts: Sequence[torch.Tensor],
     routes: Routes,
     stacks: Stacks,
     recipe: Recipe,
@@ -72,7 +73,7 @@ def backward(
 
     to_result = steps.gather(to_output, routes.tokens)
     to_weighted = F.grouped_mm(to_result, down.mT, offs=routes.ends)
-    weighted, to_first, to_shares = steps.activate_backward(first, shares, to_weighted)
+    weighted, to_first, to_shares = steps.activate_backward(firsts[0], shares, to_weighted)
     if stacks.down_bias is not None:
         to_shares += (to_result * stacks.down_bias[routes.experts]).sum(1, dtype=torch.float32)
     if down_sink is not None:

@@ -1,46 +1,65 @@
 """The CPU path: one expert at a time, so that its tokens stay in cache from the gather to the combine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from sennit.kernels.parts import GradientSink, Recipe, Routes, Stacks
+from sennit.kernels.products import ROW_STEP, is_tuned, multiply
 
 BLOCK_ROWS = 1024
 
 
-def _blocks(routes: Routes) -> Iterator[tuple[int, slice]]:
-    start = 0
+class Block(NamedTuple):
+    """Some of one expert's slots. Rows of weight zero may follow them, to give the products a common shape."""
+
+    expert: int
+    slots: slice
+    length: int
+    tokens: torch.Tensor  # [length + filling]
+    shares: torch.Tensor  # [length + filling, 1]
+
+    def add_rows(self, total: torch.Tensor, rows: torch.Tensor) -> None:
+        total.index_add_(0, self.tokens[: self.length], rows[: self.length].float())
+
+
+def _blocks(routes: Routes, shares: torch.Tensor, stacks: Stacks) -> Iterator[Block]:
+    tokens, step = F.pad(routes.tokens, (0, ROW_STEP)), ROW_STEP if is_tuned(stacks.down) else 1
+    begin = 0
     for expert, end in enumerate(routes.ends.tolist()):
-        parts = -(-(end - start) // BLOCK_ROWS)
+        parts = -(-(end - begin) // BLOCK_ROWS)
         for part in range(parts):
-            yield expert, slice(start + (end - start) * part // parts, start + (end - start) * (part + 1) // parts)
-        start = end
+            start, stop = (begin + (end - begin) * edge // parts for edge in (part, part + 1))
+            filling = (start - stop) % step if stop - start > step else 0
+            weights = F.pad(shares[start:stop], (0, 0, 0, filling))
+            yield Block(expert, slice(start, stop), stop - start, tokens[start : stop + filling], weights)
+        begin = end
 
 
 def forward(
     hidden: torch.Tensor, shares: torch.Tensor, routes: Routes, stacks: Stacks, recipe: Recipe
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
     up, down = map(recipe.as_right_operand, stacks[:2])
-    first = hidden.new_empty(len(shares), up.shape[-1])
-    output = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device)
-    for expert, block in _blocks(routes):
-        tokens, share = routes.tokens[block], shares[block]
-        torch.mm(hidden.index_select(0, tokens), up[expert], out=first[block])
+    output, firsts = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device), []
+    for block in _blocks(routes, shares, stacks):
+        first = multiply(hidden.index_select(0, block.tokens), up[block.expert])
         if stacks.up_bias is not None:
-            first[block] += stacks.up_bias[expert]
-        result = recipe.activation(first[block]).mul_(share) @ down[expert]
+            first += stacks.up_bias[block.expert]
+        result = multiply(recipe.activation(first).mul_(block.shares), down[block.expert])
         if stacks.down_bias is not None:
-            result.addcmul_(share, stacks.down_bias[expert])
-        output.index_add_(0, tokens, result.float())
-    return output.to(hidden.dtype), first
+            result.addcmul_(block.shares, stacks.down_bias[block.expert])
+        block.add_rows(output, result)
+        firsts.append(first)
+    return output.to(hidden.dtype), firsts
 
 
 def backward(
     to_output: torch.Tensor,
     hidden: torch.Tensor,
     shares: torch.Tensor,
-    first: torch.Tensor,
+    firsts: Sequence[torch.Tensor],
     routes: Routes,
     stacks: Stacks,
     recipe: Recipe,
@@ -53,22 +72,23 @@ def backward(
     def add_product(sink: GradientSink, expert: int, inputs: torch.Tensor, to_outputs: torch.Tensor) -> None:
         sink.add_product(expert, *((inputs.T, to_outputs) if recipe.transposed else (to_outputs.T, inputs)))
 
-    for expert, block in _blocks(routes):
-        tokens, share = routes.tokens[block], shares[block]
-        to_result = to_output.index_select(0, tokens)
-        activated, pullback = recipe.activation.with_pullback(first[block])
-        to_weighted = to_result @ down[expert].T
-        torch.sum(to_weighted * activated, dim=1, dtype=torch.float32, out=to_shares[block])
+    for block, first in zip(_blocks(routes, shares, stacks), firsts, strict=True):
+        expert, share = block.expert, block.shares
+        to_result = to_output.index_select(0, block.tokens)
+        activated, pullback = recipe.activation.with_pullback(first)
+        to_weighted = multiply(to_result, down[expert].T)
+        to_share = torch.sum(to_weighted * activated, dim=1, dtype=torch.float32)
         if stacks.down_bias is not None:
-            to_shares[block] += to_result @ stacks.down_bias[expert]
+            to_share += to_result @ stacks.down_bias[expert]
+        to_shares[block.slots] = to_share[: block.length]
         if down_sink is not None:
             add_product(down_sink, expert, activated * share, to_result)
         if down_bias_sink is not None:
             down_bias_sink.add(expert, share[:, 0] @ to_result)
         to_first = pullback(to_weighted.mul_(share))
-        to_hidden.index_add_(0, tokens, (to_first @ up[expert].T).float())
+        block.add_rows(to_hidden, multiply(to_first, up[expert].T))
         if up_sink is not None:
-            add_product(up_sink, expert, hidden.index_select(0, tokens), to_first)
+            add_product(up_sink, expert, hidden.index_select(0, block.tokens), to_first)
         if up_bias_sink is not None:
             up_bias_sink.add(expert, to_first.sum(0, dtype=torch.float32))
     return to_hidden.to(hidden.dtype), to_shares

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sennit.kernels.products import add_product, multiply
+
 SLAB = 8192  # Rows of a low-precision weight gradient that exist at once, before they are added in fp32.
 
 
@@ -81,11 +83,10 @@ class FusedLoss(torch.autograd.Function):
         sums = _GradientSums(hidden, weight, wanted) if any(wanted) else None
         rows, elsewhere = words.locate(labels.masked_fill(~counted, 0)[:, None])  # [tokens, 1]
         length = chunk_length(words.total, hidden.shape[1])
-        products = hidden.new_empty(min(length, len(hidden)), len(weight))
         losses = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         for start in range(0, len(hidden), length):
             chunk = slice(start, start + length)
-            product = torch.mm(hidden[chunk], weight.T, out=products[: len(hidden) - start])
+            product = multiply(hidden[chunk], weight.T)
             logits, slope = _squashed(product.float(), bias, squash)  # [chunk, held words]
             top = logits.amax(dim=1, keepdim=True)
             right = logits.gather(1, rows[chunk]).masked_fill_(elsewhere[chunk], 0)
@@ -151,11 +152,11 @@ class _GradientSums:
             self.of_bias += errors.sum(dim=0)
         errors = scratch.copy_(errors)
         if self.of_hidden is not None:
-            self.of_hidden[chunk] = errors @ self._weight
+            self.of_hidden[chunk] = multiply(errors, self._weight)
         if self.of_weight is None:
             return
         if hidden.dtype == torch.float32:
-            self.of_weight.addmm_(errors.T, hidden)
+            add_product(self.of_weight, errors.T, hidden)
             return
         size = _power_of_two_above(hidden.abs().sum(dim=0, dtype=torch.float32))  # [hidden]
         shrunk = (hidden / size).to(hidden.dtype)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from sennit.kernels.products import add_product
+
 Pullback = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -100,11 +102,7 @@ class GradientSink:
         self.submit(partial(self._add_product, expert, left, right))
 
     def _add_product(self, expert: int, left: torch.Tensor, right: torch.Tensor) -> None:
-        if left.dtype != self.buffer.dtype:
-            self.add(expert, left @ right)
-            return
-        # With beta=0 the old contents are not even read.
-        self.buffer[expert].addmm_(left, right, beta=int(expert in self._written))
+        add_product(self.buffer[expert], left, right, overwrite=expert not in self._written)
         self._written.add(expert)
 
     def add(self, expert: int, value: torch.Tensor) -> None:

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from sennit.weights import Weight, weights_in
 from sennit.world import Group, World
+from sennit.zero.gloo import GatherByBroadcasts, SumByExchange
 from sennit.zero.stores import LocalStore, ShardedStore, Store
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -81,6 +82,9 @@ class Storage:
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
         unit.set_reduce_scatter_unused_params(True, recurse=False)
+        if self._device.type == "cpu":
+            unit.set_custom_all_gather(GatherByBroadcasts())
+            unit.set_custom_reduce_scatter(SumByExchange())
         self._units.append(unit)
         self._last_group = group
         stores = [ShardedStore(weight) for weight in weights]

@@ -1,0 +1,36 @@
+"""The Triton kernels and compile=True, on a GPU."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import reference
+from families import ragged_batch, tiny_model
+from parity import train_engine, train_reference
+from test_precision import TOLERANCE
+from triton_cases import LAYERS, check_layer, check_steps
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("knows_routed", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_layer_equals_the_reference(name, knows_routed):
+    check_layer(name, torch.bfloat16, "cuda", knows_routed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("rows", "width", "k"), [(1, 1, 1), (37, 100, 3), (4099, 768, 8)])
+def test_each_kernel_equals_its_pytorch_step(rows, width, k, dtype):
+    check_steps(rows, width, k, dtype, "cuda")
+
+
+@pytest.mark.parametrize("option", [{"kernels": "triton"}, {"compile": True}], ids=str)
+def test_training_stays_within_rounding(option):
+    model, batches = (
+        partial(tiny_model, "mixtral", num_experts_per_tok=8),
+        [ragged_batch(9, 12, seed) for seed in (1, 2)],
+    )
+    steps = train_engine(model, batches, {"precision": "bf16"} | option)
+    reference.assert_equal_steps(steps, train_reference(model, batches, {}), TOLERANCE["bf16"], floor=0.02)
