@@ -4,13 +4,13 @@ Run `make benchmark-deepspeed`. It exits with 1 if Sennit's is slower, needs mor
 """
 
 import itertools
-import os
 import statistics
 import sys
 import time
 
 import torch
-from layer import ENVIRONMENT, MIB, WARM_UP_ROUNDS, forward_backward, kept_bytes
+import workloads
+from layer import WARM_UP_ROUNDS, forward_backward, kept_bytes
 from torch import nn
 
 from sennit.moe import MoE
@@ -69,15 +69,14 @@ def compare(k: int) -> bool:
                 times[label].append(1000 * (time.process_time() - start))
     for (label, own), saved, peak in zip(times.items(), kept, peaks, strict=True):
         timing = f"{statistics.median(own):.0f} ms ({min(own):.0f} to {max(own):.0f})"
-        print(f"| {k} | {label} | {saved / MIB:.1f} MiB | {peak / MIB:.1f} MiB | {timing} |")
+        print(f"| {k} | {label} | {saved / 2**20:.1f} MiB | {peak / 2**20:.1f} MiB | {timing} |")
     speed = statistics.median(theirs / ours for theirs, ours in zip(*times.values(), strict=True))
     print(f"k={k}: Sennit is {speed:.2f} times as fast. {same:.0%} of tokens have the same output.", file=sys.stderr)
     return speed >= 1 and kept[1] < kept[0] and peaks[1] < peaks[0] and same > 0.7
 
 
 def main() -> int:
-    if any(os.environ.get(key) != value for key, value in ENVIRONMENT.items()):
-        os.execve(sys.executable, sys.orig_argv, os.environ | ENVIRONMENT)
+    workloads.restart_with_a_steady_allocator()
     print("| k | layer | kept for backward | peak | forward and backward, median (range) |\n|---|---|---|---|---|")
     met = [compare(k) for k in (1, 2)]
     return int(not all(met))

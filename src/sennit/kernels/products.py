@@ -3,6 +3,7 @@
 `torch.mm` takes MKL there, which leaves AVX-512 unused on AMD's processors and so runs at half the speed.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 ROW_STEP = 16
-"""oneDNN builds and keeps a kernel for each shape, so it gets only multiples of this many rows."""
+"""oneDNN builds and keeps a kernel for each shape, so an expert's rows are filled up to a multiple of this."""
 LEAST_WEIGHT = 2**14
 """With fewer elements in a weight, the call costs more than it saves."""
 
@@ -46,26 +47,31 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = Fa
 def tune_linear_layers(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(module.forward, "__func__", None) is nn.Linear.forward:
-            module.forward = lambda input, module=module: linear(input, module.weight, module.bias)
+            module.forward = partial(_forward, module)
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _forward(module: Any, input: Tensor) -> Tensor:
+    weight, bias = module.weight, module.bias
     is_plain = type(input) is Tensor and input.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
     if not (is_plain and is_tuned(weight)):
         return F.linear(input, weight, bias)
-    output = _Linear.apply(input, weight)
+    rows = _Linear.apply(input.reshape(-1, input.shape[-1]), weight)
+    # As in `matmul`, the result is no view: FSDP would lose its hook on one that the model then changed in place.
+    output = torch.ops.aten._unsafe_view(rows, (*input.shape[:-1], len(weight)))
     return output if bias is None else output + bias
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(input, weight)
-        return multiply(input.reshape(-1, input.shape[-1]), weight.T).view(*input.shape[:-1], -1)
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        # A frozen layer has no use for its input.
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        return multiply(rows, weight.T)
 
     @staticmethod
     def backward(ctx: Any, to_output: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
-        to_rows = to_output.reshape(-1, len(weight))
-        to_input = multiply(to_rows, weight).view(input.shape) if ctx.needs_input_grad[0] else None
-        return to_input, multiply(to_rows.T, input.reshape(len(to_rows), -1)) if ctx.needs_input_grad[1] else None
+        rows, weight = ctx.saved_tensors
+        # A model that differentiates its own gradients needs products that autograd knows.
+        times = torch.mm if torch.is_grad_enabled() else multiply
+        to_rows = times(to_output, weight) if ctx.needs_input_grad[0] else None
+        return to_rows, times(to_output.T, rows) if ctx.needs_input_grad[1] else None

@@ -1,7 +1,5 @@
 """The experts' product in plain autograd: what the tuned paths must equal."""
 
-from collections.abc import Callable
-
 import torch
 
 from sennit.kernels.parts import Recipe, Stacks
@@ -13,10 +11,8 @@ def reference_experts(
     shares: torch.Tensor,  # [tokens, k]
     stacks: Stacks,
     recipe: Recipe,
-    after: Callable[[torch.Tensor, int], torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """Also serves experts with parts that the kernel lacks. `after` maps one expert's output, before it is weighted."""
-    # With no expert here, the result must still depend on the inputs, or this rank would miss backward's exchange.
+    # With no expert, the result must still depend on the inputs, so that they get gradients of zero.
     output = (hidden * 0 + shares.sum() * 0).float()
     ups, downs = (recipe.as_right_operand(stack).unbind() for stack in stacks[:2])
     for expert, (up, down) in enumerate(zip(ups, downs, strict=True)):
@@ -27,7 +23,5 @@ def reference_experts(
         result = recipe.activation(first) @ down
         if stacks.down_bias is not None:
             result = result + stacks.down_bias[expert]
-        if after is not None:
-            result = after(result, expert)
         output.index_add_(0, tokens, result.float() * shares[tokens, places, None])
     return output.to(hidden.dtype)
