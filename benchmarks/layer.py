@@ -99,7 +99,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
     workloads.restart_with_a_steady_allocator()
-    print("| shape | | ms (range) | times `torch.mm`'s | times oneDNN's | MiB kept |\n" + "|---" * 6 + "|")
+    print("| shape | | ms (range) | times `torch.mm`'s | times Sennit's | MiB kept |\n" + "|---" * 6 + "|")
     met = [compare(name, rounds) for name in SHAPES]
     return int(not all(met))
 

@@ -32,7 +32,7 @@ def excess(loads: tuple[int, ...]) -> float:
 
 def granite_counts() -> torch.Tensor:
     """[batches, layers, experts], for rows that are drawn without repeats from Python's reference manual."""
-    model = transformers.AutoModel.from_pretrained(GRANITE, dtype=torch.bfloat16)
+    model = transformers.AutoModel.from_pretrained(GRANITE, dtype=torch.float32)
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(GRANITE)(reference_text()).input_ids)
     rows = ids.unfold(0, LENGTH, LENGTH)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))

@@ -45,8 +45,8 @@ def timed(step: Callable[[torch.Tensor], Any], ids: torch.Tensor) -> float:
     return slowest(time.perf_counter() - start)
 
 
-def try_setting(make: Callable[[], Step]) -> tuple[float, dict[str, float], Step]:
-    """The faster of two steps. Before them, the loss of a first step and the peak memory of a second."""
+def try_setting(make: Callable[[], Step]) -> tuple[dict[str, float], Step]:
+    """The loss of a first step and the peak memory of a second. They also warm the contender up."""
     gc.collect()
     memory = PeakMemory()
     step = make()
@@ -55,7 +55,7 @@ def try_setting(make: Callable[[], Step]) -> tuple[float, dict[str, float], Step
     with memory:
         step(batch(1))
     facts = {"first_loss": loss.item(), "peak_mib": slowest(memory.peak - memory.start) / 2**20}
-    return min(timed(step, batch(number)) for number in (2, 3)), facts, step
+    return facts, step
 
 
 def race(folder: Path, name: str, precision: str, rounds: int, chosen: dict[str, str]) -> dict[str, dict[str, Any]]:
@@ -66,7 +66,8 @@ def race(folder: Path, name: str, precision: str, rounds: int, chosen: dict[str,
     for contender, settings in SETTINGS.items():
         best = float("inf")
         for setting in [chosen[contender]] if chosen else settings:
-            seconds, facts, step = try_setting(lambda make=settings[setting]: make(folder, precision))
+            facts, step = try_setting(lambda make=settings[setting]: make(folder, precision))
+            seconds = 0 if chosen else min(timed(step, batch(number)) for number in (2, 3))
             if seconds < best:
                 best, steps[contender], results[contender] = seconds, step, {"setting": setting, **facts}
             del step
@@ -74,10 +75,9 @@ def race(folder: Path, name: str, precision: str, rounds: int, chosen: dict[str,
     for label, run in products.items():
         steps[label], results[label] = lambda _, run=run: run(), {}
     names = list(steps)
-    for number in range(-1, rounds):
+    for number in range(rounds):
         for contender in names[number % len(names) :] + names[: number % len(names)]:
-            seconds = timed(steps[contender], batch(5 + number))
-            results[contender].setdefault("seconds", []).extend([seconds] if number >= 0 else [])
+            results[contender].setdefault("seconds", []).append(timed(steps[contender], batch(5 + number)))
     return results
 
 

@@ -16,7 +16,7 @@ ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "O
 LAYERS, HIDDEN, HEADS, KEY_VALUE_HEADS, VOCABULARY = 2, 512, 8, 2, 8192
 ROWS, LENGTH, RANKS = 8, 256, 2
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-PRODUCTS = "products alone, `torch.mm`", "products alone, oneDNN"
+PRODUCTS = "products alone, `torch.mm`", "products alone, Sennit's"
 
 
 class Shape(NamedTuple):

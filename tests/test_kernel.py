@@ -57,7 +57,8 @@ def test_only_the_input_and_the_first_product_are_kept():
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         fused_experts(hidden.requires_grad_(), choices, shares, Stacks(*weights), recipe)
-    assert [tensor.shape for tensor in kept if tensor.ndim == 2 and tensor.shape[1] > 1] == [(50, 16), (150, 16)]
+    inputs, *firsts = (tensor for tensor in kept if tensor.ndim == 2 and tensor.shape[1] > 1)
+    assert inputs.shape == (50, 16) and torch.cat(firsts).shape == (int((choices < 4).sum()), 16)
 
 
 def test_a_clamped_gate_is_not_taken_for_the_plain_one():

@@ -1,4 +1,4 @@
-"""The products that go to oneDNN. They are forced on here, so that small weights and any processor reach them."""
+"""The tuned products. They are forced on here, so that small weights and any processor reach them."""
 
 import copy
 from functools import partial
@@ -61,3 +61,11 @@ def test_training_equals_one_process(options):
     steps, calls = on_ranks(train_forced, 2, *job)[0]
     reference.assert_equal_steps(steps, parity.train_reference(*job))
     assert calls > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_type_that_the_processor_lacks_is_rounded_once(monkeypatch, dtype):
+    monkeypatch.setitem(products.NATIVE, dtype, False)
+    left, right = torch.randn(20, 300).to(dtype), torch.randn(300, 200).to(dtype)
+    exact = left.double() @ right.double()
+    torch.testing.assert_close(products.multiply(left, right).double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4)

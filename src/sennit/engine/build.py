@@ -107,7 +107,7 @@ def parallelize(
     apply_splits(splits, model, [weight for weight in weights if weight not in placed], tensor, world)
     if settings.compile:
         compile_dense_parts(model, blocks)
-    elif world.device.type == "cpu" and settings.precision == "fp32" and settings.schedule != "zero-bubble":
+    elif world.device.type == "cpu" and settings.schedule != "zero-bubble":
         # Zero-bubble comes to each layer twice, and a function of our own cannot tell which gradient is wanted.
         tune_linear_layers(model)
     if traits.take_over_recomputation(model) or settings.recompute:

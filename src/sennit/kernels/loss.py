@@ -161,7 +161,7 @@ class _GradientSums:
         size = _power_of_two_above(hidden.abs().sum(dim=0, dtype=torch.float32))  # [hidden]
         shrunk = (hidden / size).to(hidden.dtype)
         for total, slab in zip(self.of_weight.split(SLAB), errors.T.split(SLAB), strict=True):
-            total.addcmul_(slab @ shrunk, size)
+            total.addcmul_(multiply(slab, shrunk), size)
 
 
 def _power_of_two_above(values: Tensor) -> Tensor:

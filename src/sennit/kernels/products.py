@@ -1,6 +1,7 @@
-"""Matrix products. In fp32 on a CPU with AVX-512 they go to oneDNN.
+"""Matrix products, with a way round two slow paths that `torch.mm` takes on CPUs.
 
-`torch.mm` takes MKL there, which leaves AVX-512 unused on AMD's processors and so runs at half the speed.
+In fp32 it takes MKL, which leaves AVX-512 unused on AMD's processors, at half the speed of oneDNN. In a 16-bit type
+that the processor has no instructions for, it takes a plain loop, at a tenth of the speed of fp32.
 """
 
 from functools import partial
@@ -11,16 +12,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+NATIVE = {
+    torch.bfloat16: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    torch.float16: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+}
 ROW_STEP = 16
 """oneDNN builds and keeps a kernel for each shape, so an expert's rows are filled up to a multiple of this."""
 LEAST_WEIGHT = 2**14
 """With fewer elements in a weight, the call costs more than it saves."""
 
 
+def _is_plain(weight: Tensor) -> bool:
+    return type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.shape[-2:].numel() >= LEAST_WEIGHT
+
+
 def is_tuned(weight: Tensor) -> bool:
     """Whether products with this matrix, or each of this stack, gain from rows in multiples of `ROW_STEP`."""
-    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32
-    return HAS_ONEDNN and is_plain and weight.shape[-2:].numel() >= LEAST_WEIGHT and torch.backends.mkldnn.enabled
+    return HAS_ONEDNN and weight.dtype == torch.float32 and _is_plain(weight) and torch.backends.mkldnn.enabled
+
+
+def _is_widened(weight: Tensor) -> bool:
+    return not NATIVE.get(weight.dtype, True) and _is_plain(weight)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -33,12 +45,14 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, outside autograd."""
     if _suits_onednn(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    if _is_widened(right):
+        return multiply(left.float(), right.float()).to(left.dtype)
     return left @ right
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
     """Adds `left @ right` to `total`, which may have more digits. With `overwrite` its old contents are not read."""
-    if left.dtype == total.dtype and not _suits_onednn(left, right):
+    if left.dtype == total.dtype and not (_suits_onednn(left, right) or _is_widened(right)):
         total.addmm_(left, right, beta=int(not overwrite))
     else:
         (Tensor.copy_ if overwrite else Tensor.add_)(total, multiply(left, right))
@@ -53,7 +67,7 @@ def tune_linear_layers(model: nn.Module) -> None:
 def _forward(module: Any, input: Tensor) -> Tensor:
     weight, bias = module.weight, module.bias
     is_plain = type(input) is Tensor and input.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
-    if not (is_plain and is_tuned(weight)):
+    if not (is_plain and (is_tuned(weight) or _is_widened(weight))):
         return F.linear(input, weight, bias)
     rows = _Linear.apply(input.reshape(-1, input.shape[-1]), weight)
     # As in `matmul`, the result is no view: FSDP would lose its hook on one that the model then changed in place.
