@@ -79,8 +79,9 @@ def test_each_kernel_compiles_for_sm_90(build, name, dtype):
     ir, ptx, size = build(compile_for_sm_90, name, dtype)
     assert size > 0 and ".target sm_90" in ptx
     assert "tt.atomic" not in ir
-    offsets = [line for line in ir.splitlines() if "tt.addptr" in line]
-    assert offsets and not any("xi32>" in line for line in offsets)
+    # A row times a width may pass 2**31.
+    products = [line for line in ir.splitlines() if "arith.muli" in line and "tensor<" in line]
+    assert products and all("xi64>" in line for line in products)
 
 
 def test_triton_is_refused_without_cuda():
