@@ -8,6 +8,7 @@ PRELOAD = (
     "families",
     "reference",
     "parity",
+    "peft",
     "pytest",
     "hypothesis",
     "sennit.train.loop",

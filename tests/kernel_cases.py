@@ -12,14 +12,16 @@ ACTIVATIONS = {
 }
 
 
-def make_case(tokens, experts, k, kind="gated", transposed=False, biased=False, hidden=16, width=8, strays=1):
-    """With `strays`, some choices are for no expert."""
+def make_case(tokens, experts, k, kind="gated", transposed=False, biased=False, hidden=16, width=8, strays=1, rank=0):
+    """With `strays`, some choices are for no expert. A `rank` adds low-rank updates, and needs `biased`."""
     torch.manual_seed(tokens + experts)
     activation, factor = ACTIVATIONS[kind]
     up = torch.randn(experts, factor * width, hidden) / hidden**0.5
     down = torch.randn(experts, hidden, width) / width**0.5
     stacks = [up.mT.contiguous(), down.mT.contiguous()] if transposed else [up, down]
     stacks += [torch.randn(experts, factor * width), torch.randn(experts, hidden)] if biased else []
+    shapes = [(rank, hidden), (factor * width, rank), (rank, width), (hidden, rank)] if rank else []
+    stacks += [torch.randn(experts, *shape) / 4 for shape in shapes]
     choices = torch.randint(0, experts + strays, (tokens, k))
     tensors = [torch.randn(tokens, hidden), torch.rand(tokens, k), *stacks]
     return choices, tensors, Recipe(activation, transposed), torch.randn(tokens, hidden)

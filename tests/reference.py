@@ -40,15 +40,16 @@ def backward(model, batch, micro_batch=None, balanced=True):
 
 
 def train(model, optimizer, batches, clip=None, run=backward, **objective):
-    steps = []
+    # Named once, because peft's forward changes their order.
+    steps, named = [], dict(model.named_parameters())
     for batch in batches:
         optimizer.zero_grad()
         loss, aux_loss = run(model, batch, **objective)
-        trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        trainable = {name: weight for name, weight in named.items() if weight.requires_grad}
         gradients = {name: torch.zeros_like(w) if w.grad is None else w.grad.clone() for name, w in trainable.items()}
         norm = torch.nn.utils.clip_grad_norm_(trainable.values(), clip or float("inf")).item()
         optimizer.step()
-        weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+        weights = {name: weight.detach().clone() for name, weight in named.items()}
         steps.append(Step(loss, aux_loss, gradients, norm, weights))
     return steps
 

@@ -11,7 +11,10 @@ from cyclopts import App, CycloptsError, Parameter
 from sennit.cli.config import read_config_flag
 from sennit.cli.demo import demo
 from sennit.cli.export import export
+from sennit.cli.plan import plan
+from sennit.cli.report import report
 from sennit.cli.train import train
+from sennit.cli.upcycle import upcycle
 from sennit.cli.verify import verify
 from sennit.errors import OptionError, SennitError
 
@@ -27,6 +30,9 @@ app.command(demo)
 app.command(train, config=read_config_flag)
 app.command(export)
 app.command(verify)
+app.command(plan)
+app.command(report)
+app.command(upcycle)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

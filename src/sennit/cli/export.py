@@ -15,6 +15,7 @@ def export(
     *,
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
     overwrite: bool = False,
+    merge: bool = False,
     trust_remote_code: bool = False,
 ) -> None:
     """Write a checkpoint's model for from_pretrained, in one process.
@@ -29,6 +30,8 @@ def export(
         The type of the exported weights.
     overwrite
         Replace the model that the folder holds.
+    merge
+        Of a LoRA run, write the model with the adapter added to it, rather than the adapter.
     trust_remote_code
         Run the Python code that the model needs.
     """
@@ -39,7 +42,7 @@ def export(
     runs = (RunFolder(path) for path in (checkpoint, *checkpoint.resolve().parents[:2]))
     run = next((run for run in runs if run.options.exists()), None)
     source = run.checkpoints if run and run.path == checkpoint else checkpoint
-    export_checkpoint(source, out, dtype, overwrite=overwrite, trust_remote_code=trust_remote_code)
+    export_checkpoint(source, out, dtype, overwrite=overwrite, merge=merge, trust_remote_code=trust_remote_code)
     if run and run.tokenizer.exists():
         try:
             shutil.copytree(run.tokenizer, out, dirs_exist_ok=True)

@@ -20,11 +20,12 @@ from sennit.engine.passes import Passes, Randomness, Root
 from sennit.engine.rebalance import Rebalancer
 from sennit.engine.runners import PipelineRunner, Runner
 from sennit.engine.splitting import apply_splits, plan_splits
-from sennit.engine.staging import Probe, Staging
+from sennit.engine.staging import Probe, Staging, Survey
 from sennit.engine.structure import check_model, find_block_lists, recompute_in_backward
 from sennit.engine.task import CountFunction, LossFunction, Task
 from sennit.errors import ModelError, OptionError
 from sennit.hf import traits
+from sennit.hf.lora import adopt
 from sennit.kernels.grouped import require_triton
 from sennit.kernels.products import tune_linear_layers
 from sennit.layout import Layout
@@ -64,12 +65,14 @@ def parallelize(
         raise ModelError(f"The model is a {type(model).__name__}. Pass an nn.Module, such as open_model gives.")
     if any(vars(module).get("_sennit_laid_out") for module in model.modules()):
         raise ModelError("This model has been through parallelize already. Pass a fresh one.")
+    given, adoption = model, adopt(model, moves_biases=settings.balance == "bias")
+    model = adoption.model
     weights = list_weights(model)
     check_model(model, weights, layout)
     by_tensor = {weight.installed: weight for weight in weights}
-    check_optimizer(
-        optimizer, by_tensor, is_split=settings.ep * settings.tp > 1 or (layout.dp > 1 and settings.zero > 0)
-    )
+    is_split = settings.ep * settings.tp > 1 or (layout.dp > 1 and settings.zero > 0)
+    is_reshaped = any(old.shape != new.shape for old, (new, _) in adoption.replaced.items())
+    check_optimizer(optimizer, set(given.parameters()), is_split or is_reshaped)
     layouts = expert_layouts(model, layout)
     if settings.rebalance_every:
         require_movable(model, layouts)
@@ -79,9 +82,9 @@ def parallelize(
         raise ModelError(f"{asked}=True, but the model has no blocks. Keep its layers in an nn.ModuleList.")
     balancing = Balancing(model, weights, settings)
     splits = plan_splits(model, settings.tp, tp_plan)
-    task, loader, skeleton = Task(model, loss_fn, count_fn), Loader(model, weights), skeleton_of(model)
+    task, loader, skeleton = Task(model, loss_fn, count_fn), Loader(model, weights, adoption.fresh), skeleton_of(model)
     inputs = None if example is None else task.inputs(example, with_loss=True)
-    staging = Staging(skeleton, settings, inputs) if settings.pp > 1 else None
+    staging = Staging(Survey(skeleton, inputs), settings) if settings.pp > 1 else None
 
     world = World.join()
     seed = _agree(world, settings, weights)
@@ -93,6 +96,7 @@ def parallelize(
     if settings.rebalance_every and settings.ep == 1 and world.rank == 0:
         log.warning("rebalance_every has no effect: with ep=1 every rank has all experts.")
     vars(model)["_sennit_laid_out"] = True
+    adoption.hand_over(optimizer)
     data, tensor = (world.split(layout.groups(axis)) for axis in ("dp", "tp"))
     for weight in weights:
         weight.replicas = data
@@ -124,7 +128,7 @@ def parallelize(
     storage = Storage(weights, units, world, settings.zero, dtype)
     experts.attach_sinks(storage)
     _move_other_buffers(model, world.device)
-    loader.fill(world, experts.built_here)
+    loader.fill(world, experts.built_here, seed)
     storage.refresh()
     rebind(optimizer, by_tensor)
 
@@ -139,7 +143,7 @@ def parallelize(
         runner = PipelineRunner(passes, storage, world, staging, Probe(skeleton, world.device, dtype), scheduler)
     rebalancer = Rebalancer(experts, storage, optimizer, layout, world, settings.rebalance_every)
     laid_out = layout, world, data, tensor, skeleton, weights, storage
-    return Engine(Parts(*laid_out, updater, passes, balancing, runner, micro_batch, rebalancer))
+    return Engine(Parts(*laid_out, updater, passes, balancing, runner, micro_batch, rebalancer, adoption.adapter))
 
 
 def _agree(world: World, settings: Options, weights: list[Weight]) -> int:

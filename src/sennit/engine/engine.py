@@ -17,7 +17,7 @@ from sennit.engine.passes import Tally
 from sennit.engine.report import Report, merge
 from sennit.engine.saving import Saver
 from sennit.errors import DataError, LayoutError, OptionError
-from sennit.hf.export import export_model
+from sennit.hf.export import Contents, export_model
 from sennit.layout import Layout
 from sennit.options import require_count
 from sennit.weights import Weight
@@ -34,6 +34,7 @@ class Engine:
         self._by_hand: Tally | None = None
         self._awaits_backward = False
         self._saver = Saver(parts)
+        self._timing, self._seconds = parts.passes.stopwatch.timing, dict[str, float]()
 
     @property
     def model(self) -> nn.Module:
@@ -74,6 +75,11 @@ class Engine:
     def micro_batch(self) -> int | None:
         """The rows in one pass. None if they follow from the batch and the layout."""
         return self._cutter.micro_batch
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """This rank's time in the last step: "forward", "backward", "sync" and "update"."""
+        return dict(self._seconds)
 
     def step(self, batch: Batch, *, local: bool = False) -> Report:
         """`forward_backward`, then `update`."""
@@ -134,14 +140,14 @@ class Engine:
     def full_parameters(self) -> dict[str, torch.Tensor]:
         """Every parameter whole, in fp32 and host memory, on every rank. For tests and small models."""
         weights = [weight for weight in self._parts.weights if weight.is_parameter]
-        return gather_everywhere(weights, {w: w.master for w in weights if w.held}, self._parts.world)
+        return self._gather(weights, {weight: weight.master for weight in weights if weight.held})
 
     def full_gradients(self) -> dict[str, torch.Tensor]:
         """Like `full_parameters`, for the trainable ones' gradients: summed over ranks, unscaled and unclipped."""
         storage = self._parts.storage
         storage.finish_sums()
         parts = {store.weight: store.gradient() / self.loss_scale for store in storage.trainable}
-        return gather_everywhere([w for w in self._parts.weights if w.trainable], parts, self._parts.world)
+        return self._gather([weight for weight in self._parts.weights if weight.trainable], parts)
 
     def save(
         self,
@@ -175,15 +181,28 @@ class Engine:
         return extra
 
     def export(
-        self, folder: str | os.PathLike[str], dtype: torch.dtype | str | None = None, *, overwrite: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        dtype: torch.dtype | str | None = None,
+        *,
+        overwrite: bool = False,
+        merge: bool = False,
     ) -> None:
-        """Writes safetensors files, and the config of a transformers model. The default type is fp32."""
+        """Writes safetensors files, and the config of a transformers model. The default type is fp32.
+
+        Of a PeftModel it writes the adapter or, with `merge`, the model with the adapter added to its weights.
+        """
         parts = self._parts
 
         def fetch(layer: list[Weight]) -> list[torch.Tensor]:
             return gather_on_first(layer, {weight: weight.master for weight in layer if weight.held}, parts.world)
 
-        export_model(parts.skeleton, parts.weights, fetch, parts.world, Path(folder), dtype, overwrite)
+        contents = Contents(parts.skeleton, parts.weights, fetch, parts.adapter)
+        export_model(contents, parts.world, Path(folder), dtype, overwrite, merge)
+
+    def _gather(self, weights: list[Weight], parts: Mapping[Weight, torch.Tensor]) -> dict[str, torch.Tensor]:
+        wholes, adapter = gather_everywhere(weights, parts, self._parts.world), self._parts.adapter
+        return adapter.in_peft_form(wholes, adapter.names) if adapter else wholes
 
     def _share(self, batch: Batch, local: bool) -> Share:
         task = self._parts.passes.task
@@ -220,8 +239,9 @@ class Engine:
 
     def _forward_backward(self, batch: Batch, local: bool) -> Tally:
         passes = self._parts.passes
-        tally = passes.new_tally(self._share(batch, local))
-        with torch.enable_grad():
+        with self._timing("sync"):
+            tally = passes.new_tally(self._share(batch, local))
+        with torch.enable_grad(), self._timing("backward"):
             self._parts.runner.run(tally, self.loss_scale)
         passes.randomness.rounds += 1
         return tally
@@ -233,19 +253,23 @@ class Engine:
         return self._report(tally, self._sum(*self._numbers(tally)))
 
     def _update(self, tally: Tally | None) -> Report:
-        survey = self._parts.updater.survey()
         tallies = [each for each in (tally, self._by_hand) if each is not None]
-        # All of a step's numbers travel in one collective.
-        survey, *sums = self._sum(survey, *(part for each in tallies for part in self._numbers(each)))
+        with self._timing("sync"):
+            # All of a step's numbers travel in one collective.
+            numbers = (part for each in tallies for part in self._numbers(each))
+            survey, *sums = self._sum(self._parts.updater.survey(), *numbers)
         report = self._since_update
         for place, each in enumerate(tallies):
             report = merge(report, self._report(each, sums[2 * place : 2 * place + 2]))
-        norm, skipped = self._parts.updater.apply(survey)
+        with self._timing("update"):
+            norm, skipped = self._parts.updater.apply(survey)
         if report and not skipped:
             self._parts.rebalancer.note(report.tokens_per_expert)
             if self._parts.balancing.bias:
                 self._parts.balancing.bias.update(report.tokens_per_expert)
-        self._parts.rebalancer.after_update(self.steps)
+        with self._timing("sync"):
+            self._parts.rebalancer.after_update(self.steps)
+        self._seconds = self._parts.passes.stopwatch.take()
         self._since_update = self._by_hand = None
         return replace(report or Report(), grad_norm=norm, skipped=skipped)
 

@@ -1,6 +1,7 @@
 """Fills each rank's part of the weights, from files, from a seed, or from a model that is in memory."""
 
-from collections.abc import Collection
+import zlib
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import nn
@@ -8,13 +9,17 @@ from torch import nn
 from sennit.errors import ModelError
 from sennit.hf.opening import Origin, find_origins
 from sennit.weights import Weight
-from sennit.world import World
+from sennit.world import World, seeded
+
+Draw = Callable[[torch.Tensor], object]
 
 
 class Loader:
     """Made before anything is cut, while the model still shows where each value comes from."""
 
-    def __init__(self, model: nn.Module, weights: list[Weight]) -> None:
+    def __init__(self, model: nn.Module, weights: list[Weight], fresh: Mapping[torch.Tensor, Draw]) -> None:
+        """`fresh` are parameters without values that no file has."""
+        self._fresh: dict[Weight, Draw] = {}
         self._values: dict[Weight, torch.Tensor] = {}
         self._origins: dict[Weight, tuple[Origin, str]] = {}
         opened = find_origins(model)
@@ -26,6 +31,8 @@ class Loader:
             # An opened model's buffers have initial values, which the files replace.
             if not weight.installed.is_meta and (weight.is_parameter or not is_in_files):
                 self._values[weight] = weight.installed.detach()
+            elif weight.installed in fresh:
+                self._fresh[weight] = fresh[weight.installed]
             elif origin is not None and origin[0].shape(origin[1]) == weight.shape:
                 self._origins[weight] = origin
                 if weight.dtype.is_floating_point:
@@ -37,7 +44,7 @@ class Loader:
                 )
 
     @torch.no_grad()
-    def fill(self, world: World, built_here: Collection[Weight]) -> None:
+    def fill(self, world: World, built_here: Collection[Weight], seed: int) -> None:
         """A model in memory may have been initialised differently on each rank. As with DDP, rank 0's counts."""
         while self._values:
             weight = next(iter(self._values))
@@ -48,6 +55,10 @@ class Loader:
                 group.broadcast_(whole.view(-1).view(torch.uint8))
             if weight.held:
                 weight.region.take(whole, weight.master)
+        for weight in (weight for weight in self._fresh if weight.held):
+            with seeded(zlib.crc32(f"{seed} {weight.name}".encode()), world.device):
+                self._fresh[weight](whole := torch.empty(weight.shape))
+            weight.region.take(whole, weight.master)
         with world.together():
             for weight, (origin, name) in self._origins.items():
                 if weight.held and weight.master.numel():

@@ -8,6 +8,7 @@ from sennit.engine.balancing import Balancing
 from sennit.engine.passes import Passes
 from sennit.engine.rebalance import Rebalancer
 from sennit.engine.runners import Runner
+from sennit.hf.adapters import Adapter
 from sennit.layout import Layout
 from sennit.weights import Weight
 from sennit.world import Group, World
@@ -33,3 +34,4 @@ class Parts:
     runner: Runner
     micro_batch: int | None
     rebalancer: Rebalancer
+    adapter: Adapter | None

@@ -18,6 +18,7 @@ from sennit.errors import SennitError
 from sennit.moe.balance import Term
 from sennit.moe.watch import RoutingWatch
 from sennit.pipeline.visit import Visit
+from sennit.stopwatch import Stopwatch
 from sennit.world import seeded
 
 
@@ -66,6 +67,9 @@ class Passes:
     device: torch.device
     dtype: torch.dtype
 
+    def __post_init__(self) -> None:
+        self.stopwatch = Stopwatch(self.device)
+
     def new_tally(self, share: Share) -> Tally:
         losses = torch.zeros(1 + len(self.terms), dtype=torch.float64, device=self.device)
         return Tally(share, losses, torch.zeros(sum(self.watch.sizes), dtype=torch.int64, device=self.device))
@@ -84,7 +88,8 @@ class Passes:
 
     def forward(self, micro: MicroBatch, tally: Tally, visit: Visit) -> Any:
         """This micro-batch's part of the whole batch's objective or, before the last stage, the tensors to send on."""
-        return self.root(lambda: self._forward(micro, tally, visit))
+        with self.stopwatch.timing("forward") if torch.is_grad_enabled() else nullcontext():
+            return self.root(lambda: self._forward(micro, tally, visit))
 
     def _forward(self, micro: MicroBatch, tally: Tally, visit: Visit) -> Any:
         batch, seeding = self.to_device(dict(micro.inputs)), partial(self.randomness.of, micro.number)

@@ -96,7 +96,7 @@ class Saver:
         groups = [{k: v for k, v in group.items() if k not in NOT_SETTINGS} for group in self._optimizer.param_groups]
         scale = updater.scale
         return {
-            "model": describe_model(self._parts.skeleton, self._parts.weights),
+            "model": describe_model(self._parts.skeleton, self._parts.weights, self._parts.adapter),
             "optimizer": {"kind": type(self._optimizer).__name__, "groups": groups, "values": values},
             "steps": updater.steps,
             "loss_scale": (scale.value, scale.good_steps) if scale.growth_interval else None,

@@ -53,7 +53,7 @@ def plan_splits(model: nn.Module, tp: int, user_plan: Mapping[str, str] | None) 
         return splits
     skeleton = skeleton_of(model)
     use_portable_attention(skeleton)
-    pairings = _find_pairings(skeleton) if user_plan is None else pair_by_user_plan(skeleton, user_plan)
+    pairings = find_pairings(skeleton) if user_plan is None else pair_by_user_plan(skeleton, user_plan)
     with torch.random.fork_rng(devices=[]):
         judge = _Judge(skeleton, pairings, tp, guesses_inputs=user_plan is not None)
         _check_heads(skeleton, [pairing for pairing in pairings if pairing.root in judge.calls], tp)
@@ -70,6 +70,12 @@ def plan_splits(model: nn.Module, tp: int, user_plan: Mapping[str, str] | None) 
     if user_plan is None:
         splits.replicated |= dict.fromkeys(_unpaired(skeleton, pairings), "it has no plain linear layers to pair")
     return splits
+
+
+def first_proposals(model: nn.Module, pairings: list[Pairing], tp: int) -> dict[Pairing, Split]:
+    """What `plan_splits` gives if every trial passes, and refuses what it refuses. It runs nothing."""
+    _check_heads(model, pairings, tp)
+    return {pairing: split for pairing in pairings if (split := next(propose(model, pairing, tp), None))}
 
 
 def apply_splits(splits: Splits, model: nn.Module, weights: list[Weight], group: Group, world: World) -> None:
@@ -101,7 +107,7 @@ def _warn(splits: Splits, tp: int) -> None:
         log.warning("tp=%d splits no attention or MLP module of this model. Name its layers in tp_plan.", tp)
 
 
-def _find_pairings(model: nn.Module) -> list[Pairing]:
+def find_pairings(model: nn.Module) -> list[Pairing]:
     # TP never cuts an expert.
     inside = {joined(path, name) for path, e in find_experts(model).items() for name, _ in e.named_modules()}
     pairings, taken = [], inside

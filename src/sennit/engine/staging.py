@@ -95,16 +95,24 @@ def signature(values: Any, sizes: bool = True) -> str:
     return repr([describe(leaf) for leaf in tree_leaves(values)])
 
 
+class Survey:
+    """A trace of the model, which serves any cut."""
+
+    def __init__(self, skeleton: nn.Module, example: Mapping[str, Any] | None) -> None:
+        self.skeleton, self.probe = skeleton, Probe(skeleton, HOST, torch.float32)
+        self.inputs, name = example_inputs(skeleton) if example is None else example, type(skeleton).__name__
+        advice = "Pass a small batch that it takes as example=, or use pp=1."
+        with _refusing(f"{name} does not run on {list(self.inputs)}, so its stages cannot be found", advice):
+            self.flow = self.probe.trace(self.inputs, training=True)
+
+
 class Staging:
     """Made before any collective. Refuses a model that cannot be cut."""
 
-    def __init__(self, skeleton: nn.Module, options: Options, example: Mapping[str, Any] | None) -> None:
-        probe, name = Probe(skeleton, HOST, torch.float32), type(skeleton).__name__
-        inputs = example_inputs(skeleton) if example is None else example
-        advice = "Pass a small batch that it takes as example=, or use pp=1."
-        with _refusing(f"{name} does not run on {list(inputs)}, so its stages cannot be found", advice):
-            flow = probe.trace(inputs, training=True)
+    def __init__(self, survey: Survey, options: Options) -> None:
+        skeleton, flow = survey.skeleton, survey.flow
         if not flow.outputs:
+            name = type(skeleton).__name__
             raise ModelError(f"pp={options.pp}, but {name} runs no list of layers. Keep them in an nn.ModuleList.")
         self.ranks = options.pp
         self.cut = Cut(flow, options.stages, options.cut)
@@ -113,7 +121,7 @@ class Staging:
                 raise ModelError(f"The experts {path} are in none of the layers that are cut into stages. Use pp=1.")
         for mine in self.cut.stages[1:]:
             with _refusing(f"{self.cut.blocks[mine.start]} cannot start a stage", "Give another cut, or use pp=1."):
-                probe.rehearse(inputs, flow, mine)
+                survey.probe.rehearse(survey.inputs, flow, mine)
         self._users = self.cut.parameter_users(flow)
         self._holders: dict[str, set[int]] = {}
 

@@ -1,28 +1,25 @@
 """Writes a model as safetensors files that `from_pretrained` loads, one layer at a time."""
 
-import copy
 import json
 import os
 import re
-import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from sennit.checkpoint.gather import whole_dtype
 from sennit.checkpoint.state import newest_state
 from sennit.checkpoint.tensors import Part, PartReader
-from sennit.errors import OptionError, StorageError
-from sennit.hf.files import INDEX, SINGLE
+from sennit.errors import OptionError
+from sennit.hf.adapters import Adapter, Fetch
 from sennit.hf.opening import build_model, read_config
+from sennit.hf.writers import AdapterWriter, ModelWriter
 from sennit.region import Region
 from sennit.weights import Weight
 from sennit.world import Group, World
@@ -30,25 +27,34 @@ from sennit.zero.storage import DTYPES
 
 WEIGHT = "weights/{}"
 """A weight's key in a checkpoint."""
-WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+class Contents(NamedTuple):
+    skeleton: Any
+    """The unmodified model without values."""
+    weights: Sequence[Weight]
+    fetch: Fetch
+    adapter: Adapter | None = None
 
 
 def export_model(
-    skeleton: Any,
-    weights: Sequence[Weight],
-    fetch: Callable[[list[Weight]], list[torch.Tensor]],
+    contents: Contents,
     world: World,
     folder: Path,
     dtype: torch.dtype | str | None,
     overwrite: bool,
+    merge: bool = False,
 ) -> None:
-    """`skeleton` is the unmodified model without values. Rank 0 writes the whole tensors that `fetch` gives it."""
-    dtype = _export_dtype(dtype)
+    """Rank 0 writes. A model with an adapter gives that alone, unless it is to be merged."""
+    (skeleton, weights, fetch, adapter), dtype = contents, _export_dtype(dtype)
+    if adapter and merge:
+        weights, fetch = adapter.merging(weights, fetch)
+        adapter = None
     layers: dict[str, list[Weight]] = {}
-    for weight in weights:
+    for weight in (weight for weight in weights if adapter is None or weight.name in adapter.saved):
         numbered = re.match(r".*?(^|\.)\d+\.", weight.name)
         layers.setdefault(numbered[0] if numbered else weight.name.rpartition(".")[0], []).append(weight)
-    writer = _Writer(skeleton, folder, dtype, len(layers))
+    writer = AdapterWriter(folder, dtype, adapter) if adapter else ModelWriter(folder, dtype, skeleton, len(layers))
     try:
         with world.together():
             if world.rank == 0:
@@ -65,7 +71,7 @@ def export_model(
         writer.discard()
 
 
-def describe_model(skeleton: Any, weights: Sequence[Weight]) -> dict[str, Any]:
+def describe_model(skeleton: Any, weights: Sequence[Weight], adapter: Adapter | None) -> dict[str, Any]:
     """What a checkpoint has to hold for `export_checkpoint`."""
     records = [
         {
@@ -75,11 +81,12 @@ def describe_model(skeleton: Any, weights: Sequence[Weight]) -> dict[str, Any]:
         }
         for weight in weights
     ]
+    description = {"weights": records, "adapter": adapter and asdict(adapter)}
     if not isinstance(skeleton, PreTrainedModel):
-        return {"weights": records}
+        return description
     config = json.loads(skeleton.config.to_json_string()) | {"architectures": [type(skeleton).__name__]}
     generation = json.loads(skeleton.generation_config.to_json_string()) if skeleton.can_generate() else None
-    return {"weights": records, "config": config, "generation_config": generation}
+    return description | {"config": config, "generation_config": generation}
 
 
 def export_checkpoint(
@@ -88,6 +95,7 @@ def export_checkpoint(
     dtype: torch.dtype | str | None = None,
     *,
     overwrite: bool = False,
+    merge: bool = False,
     trust_remote_code: bool = False,
 ) -> None:
     """Runs in one process, with one layer in memory at a time."""
@@ -108,7 +116,9 @@ def export_checkpoint(
         reader.fill({key: Part.whole(whole) for key, whole in wholes.items()})
         return list(wholes.values())
 
-    export_model(_rebuild(state["model"], trust_remote_code), weights, fetch, world, Path(out), dtype, overwrite)
+    adapter = state["model"].get("adapter")
+    contents = Contents(_rebuild(state["model"], trust_remote_code), weights, fetch, adapter and Adapter(**adapter))
+    export_model(contents, world, Path(out), dtype, overwrite, merge)
 
 
 def _rebuild(description: Mapping[str, Any], trust_remote_code: bool) -> Any:
@@ -127,63 +137,3 @@ def _export_dtype(dtype: torch.dtype | str | None) -> torch.dtype:
         if dtype in (name, known, str(known).removeprefix("torch."), None):
             return known
     raise OptionError(f"dtype={dtype!r} is not a choice. Use torch.float32, torch.bfloat16 or torch.float16.")
-
-
-class _Writer:
-    """Nothing in the folder changes until every file has been written."""
-
-    def __init__(self, skeleton: Any, folder: Path, dtype: torch.dtype, shards: int) -> None:
-        self._skeleton, self._folder, self._dtype = skeleton, folder, dtype
-        self._names = (f"model-{number:05}-of-{shards:05}.safetensors" for number in range(1, shards + 1))
-        self._index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
-        self._draft: Path | None = None
-
-    def start(self, overwrite: bool) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._earlier = [path for path in self._folder.iterdir() if WEIGHT_FILE.fullmatch(path.name)]
-        if (self._earlier or (self._folder / "config.json").exists()) and not overwrite:
-            raise StorageError(f"{self._folder} already holds a model. Export elsewhere, or pass overwrite=True.")
-        self._draft = Path(tempfile.mkdtemp(prefix=".export-", dir=self._folder))
-
-    def add(self, layer: list[Weight], wholes: list[torch.Tensor]) -> None:
-        assert self._draft is not None
-        is_stock = isinstance(self._skeleton, PreTrainedModel)
-        tensors = {}
-        for weight, whole in zip(layer, wholes, strict=True):
-            # Buffers, such as a router's selection bias, need all their digits.
-            whole = whole.to(self._dtype) if weight.is_parameter and not weight.keeps_digits else whole
-            tied = self._skeleton.all_tied_weights_keys if is_stock else {}
-            for name in [name for name in weight.names if name not in tied] or [weight.name]:
-                tensors[name] = whole
-        if is_stock:
-            tensors = revert_weight_conversion(self._skeleton, tensors)
-        file = next(self._names)
-        try:
-            # safetensors refuses views that overlap or are strided.
-            separate = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-            save_file(separate, self._draft / file, {"format": "pt"})
-        except SafetensorError as error:
-            raise StorageError(f"Cannot write {self._folder / file}: {error}. Is the disk full?") from None
-        self._index["weight_map"].update(dict.fromkeys(tensors, file))
-        self._index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
-
-    def finish(self) -> None:
-        assert self._draft is not None
-        (self._draft / INDEX).write_text(json.dumps(self._index, indent=2))
-        if isinstance(self._skeleton, PreTrainedModel):
-            config = copy.deepcopy(self._skeleton.config)
-            config.architectures, config.dtype = [type(self._skeleton).__name__], self._dtype
-            config.save_pretrained(self._draft)
-            if self._skeleton.can_generate():
-                self._skeleton.generation_config.to_json_file(self._draft / "generation_config.json")
-        written = sorted(self._draft.iterdir(), key=lambda path: path.name == INDEX)
-        # Without its index, a half-replaced model cannot be loaded by mistake.
-        for path in sorted(self._earlier, key=lambda path: path.name not in (INDEX, SINGLE)):
-            path.unlink()
-        for path in written:
-            shutil.copymode(self._draft / INDEX, path)
-            os.replace(path, self._folder / path.name)
-
-    def discard(self) -> None:
-        if self._draft is not None:
-            shutil.rmtree(self._draft, ignore_errors=True)

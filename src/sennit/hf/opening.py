@@ -27,9 +27,9 @@ IMPLEMENTATION_KEYWORDS = ("attn_implementation", "experts_implementation")
 class Origin:
     """Where an opened model's weights will come from. Wrapping or renaming its modules does not confuse it."""
 
-    def __init__(self, model: Any, files: WeightFiles | None, seeded: SeededWeights) -> None:
+    def __init__(self, model: Any, files: WeightFiles | None, seeded: SeededWeights, dtype: torch.dtype) -> None:
         self.paths = {module: path for path, module in model.named_modules()}
-        self.files = files
+        self.files, self.usual_dtype = files, dtype
         self._seeded = seeded
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
@@ -88,11 +88,25 @@ def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **
             opened.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
     if files is not None:
         _check_complete(opened, files, str(name))
-    origin = Origin(opened, files, SeededWeights(skeleton, seed))
+    origin = Origin(opened, files, SeededWeights(skeleton, seed), stored_dtype(config))
     for module in opened.modules():
         if isinstance(module, transformers.PreTrainedModel):
             module._sennit_origin = origin
+    opened.register_load_state_dict_pre_hook(_make_room_for)
     return opened.train()
+
+
+def _make_room_for(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """PyTorch drops what is loaded into a parameter without values, such as a saved adapter."""
+    vars(model)["_sennit_loaded_into"] = True
+    for name, parameter in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        if parameter.is_meta and name in state:
+            room = nn.Parameter(torch.empty_like(parameter, device="cpu"), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, room)
+
+
+def was_loaded_into(model: nn.Module) -> bool:
+    return any(vars(module).get("_sennit_loaded_into") for module in model.modules())
 
 
 def read_config(name: str, trust_remote_code: bool, hub: dict[str, Any]) -> Any:
@@ -111,6 +125,11 @@ def read_config(name: str, trust_remote_code: bool, hub: dict[str, Any]) -> Any:
             f"revision, and your access. ({cause[:200]})"
         )
     raise ModelError(f"Cannot read {Path(name, 'config.json')}: {cause[:400]}")
+
+
+def stored_dtype(config: Any) -> torch.dtype:
+    """The type that the config says the weights are in."""
+    return config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
 
 
 def with_overrides(config: Any, overrides: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ projection, so that its gradient is <dy @ W_down, activation> + <dy, b_down>, an
 """
 
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -50,13 +51,13 @@ class _FusedExperts(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, to_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, shares, slots, tokens, experts, ends, *rest = ctx.saved_tensors
-        weights, firsts = rest[:4], rest[4:]
+        weights, firsts = rest[: len(Stacks._fields)], rest[len(Stacks._fields) :]
         routes, stacks = Routes(slots, tokens, experts, ends, ctx.shares_shape[1]), Stacks(*weights)
         temporary = [
             GradientSink(weight) if needed and sink is None else None
-            for weight, sink, needed in zip(weights, ctx.recipe.sinks, ctx.needs_input_grad[5:], strict=True)
+            for weight, sink, needed in zip_longest(weights, ctx.recipe.sinks, ctx.needs_input_grad[5:])
         ]
-        recipe = replace(ctx.recipe, sinks=tuple(a or b for a, b in zip(ctx.recipe.sinks, temporary, strict=True)))
+        recipe = replace(ctx.recipe, sinks=tuple(a or b for a, b in zip_longest(ctx.recipe.sinks, temporary)))
         for sink in filter(None, recipe.sinks):
             # Experts with no token have a gradient of zero, which is not the same to an optimizer as none.
             sink.used = True

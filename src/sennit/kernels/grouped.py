@@ -1,6 +1,7 @@
 """The CUDA path: all experts in one grouped product, with no wait for the host."""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 from sennit.errors import OptionError
 from sennit.kernels.parts import GradientSink, Recipe, Routes, Stacks
+from sennit.kernels.projection import Projection
 from sennit.kernels.steps import Steps
 
 
@@ -27,7 +29,7 @@ def require_triton(device: torch.device, precision: str) -> None:
 
 def supports(hidden: torch.Tensor, routes: Routes, stacks: Stacks) -> bool:
     # grouped_mm has a kernel only for bf16, wants rows of a multiple of 16 bytes, and takes under 1,024 groups.
-    aligned = all(width % 8 == 0 for width in (*stacks.up.shape[1:], *stacks.down.shape[1:]))
+    aligned = all(width % 8 == 0 for stack in stacks if stack is not None for width in stack.shape[1:])
     has_work = len(routes.slots) > 0 and 0 < len(stacks.up) < 1024
     if not (hidden.is_cuda and hidden.dtype == torch.bfloat16 and aligned and has_work):
         return False
@@ -37,13 +39,13 @@ def supports(hidden: torch.Tensor, routes: Routes, stacks: Stacks) -> bool:
 def forward(
     hidden: torch.Tensor, shares: torch.Tensor, routes: Routes, stacks: Stacks, recipe: Recipe
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    up, down = map(recipe.as_right_operand, stacks[:2])
+    up, down = Projection.both(stacks, recipe)
     routes, shares, _ = _absorb_strays(routes, shares)
-    steps = _steps(recipe)
-    first = F.grouped_mm(steps.gather(hidden, routes.tokens), up, offs=routes.ends)
+    steps, times = _steps(recipe), partial(F.grouped_mm, offs=routes.ends)
+    first = up.forward(times, steps.gather(hidden, routes.tokens))
     if stacks.up_bias is not None:
         first += stacks.up_bias[routes.experts]
-    result = F.grouped_mm(steps.activate(first, shares), down, offs=routes.ends)
+    result = down.forward(times, steps.activate(first, shares))
     if stacks.down_bias is not None:
         result.addcmul_(shares, stacks.down_bias[routes.experts])
     return steps.combine(result, _places(routes, len(hidden))), [first]
@@ -58,31 +60,29 @@ def backward(
     stacks: Stacks,
     recipe: Recipe,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    up, down = map(recipe.as_right_operand, stacks[:2])
-    up_sink, down_sink, up_bias_sink, down_bias_sink = recipe.sinks
+    up, down = Projection.both(stacks, recipe)
+    up_bias_sink, down_bias_sink = recipe.sinks[2:4]
     routes, shares, is_routed = _absorb_strays(routes, shares)
-    steps = _steps(recipe)
+    steps, times = _steps(recipe), partial(F.grouped_mm, offs=routes.ends)
 
-    def add_product(sink: GradientSink, inputs: torch.Tensor, to_outputs: torch.Tensor) -> None:
-        left, right = (inputs, to_outputs) if recipe.transposed else (to_outputs, inputs)
-        sink.submit(lambda: sink.add_all(F.grouped_mm(left.T, right, offs=routes.ends)))
+    def add_product(sink: GradientSink, left: torch.Tensor, right: torch.Tensor) -> None:
+        sink.submit(lambda: sink.add_all(times(left.T, right)))
 
     def sum_by_expert(rows: torch.Tensor) -> torch.Tensor:
         offsets = F.pad(routes.ends, (1, 0))
         return torch.segment_reduce(rows.float(), "sum", offsets=offsets, unsafe=True, initial=0)
 
     to_result = steps.gather(to_output, routes.tokens)
-    to_weighted = F.grouped_mm(to_result, down.mT, offs=routes.ends)
+    to_weighted = down.backward(times, to_result)
     weighted, to_first, to_shares = steps.activate_backward(firsts[0], shares, to_weighted)
     if stacks.down_bias is not None:
         to_shares += (to_result * stacks.down_bias[routes.experts]).sum(1, dtype=torch.float32)
-    if down_sink is not None:
-        add_product(down_sink, weighted, to_result)
+    down.add_gradients(times, add_product, weighted, to_result)
     if down_bias_sink is not None:
         down_bias_sink.add_all(sum_by_expert(to_result * shares))
-    to_hidden = steps.combine(F.grouped_mm(to_first, up.mT, offs=routes.ends), _places(routes, len(hidden)))
-    if up_sink is not None:
-        add_product(up_sink, steps.gather(hidden, routes.tokens), to_first)
+    to_hidden = steps.combine(up.backward(times, to_first), _places(routes, len(hidden)))
+    if any(up.sinks):
+        up.add_gradients(times, add_product, steps.gather(hidden, routes.tokens), to_first)
     if up_bias_sink is not None:
         up_bias_sink.add_all(sum_by_expert(to_first))
     return to_hidden, to_shares * is_routed

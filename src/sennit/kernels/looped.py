@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from sennit.kernels.parts import GradientSink, Recipe, Routes, Stacks
 from sennit.kernels.products import ROW_STEP, is_tuned, multiply
+from sennit.kernels.projection import Projection
 
 BLOCK_ROWS = 1024
 
@@ -20,6 +21,12 @@ class Block(NamedTuple):
     length: int
     tokens: torch.Tensor  # [length + filling]
     shares: torch.Tensor  # [length + filling, 1]
+
+    def times(self, rows: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
+        return multiply(rows, stack[self.expert])
+
+    def add_product(self, sink: GradientSink, left: torch.Tensor, right: torch.Tensor) -> None:
+        sink.add_product(self.expert, left.T, right)
 
     def add_rows(self, total: torch.Tensor, rows: torch.Tensor) -> None:
         total.index_add_(0, self.tokens[: self.length], rows[: self.length].float())
@@ -41,13 +48,13 @@ def _blocks(routes: Routes, shares: torch.Tensor, stacks: Stacks) -> Iterator[Bl
 def forward(
     hidden: torch.Tensor, shares: torch.Tensor, routes: Routes, stacks: Stacks, recipe: Recipe
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    up, down = map(recipe.as_right_operand, stacks[:2])
+    up, down = Projection.both(stacks, recipe)
     output, firsts = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device), []
     for block in _blocks(routes, shares, stacks):
-        first = multiply(hidden.index_select(0, block.tokens), up[block.expert])
+        first = up.forward(block.times, hidden.index_select(0, block.tokens))
         if stacks.up_bias is not None:
             first += stacks.up_bias[block.expert]
-        result = multiply(recipe.activation(first).mul_(block.shares), down[block.expert])
+        result = down.forward(block.times, recipe.activation(first).mul_(block.shares))
         if stacks.down_bias is not None:
             result.addcmul_(block.shares, stacks.down_bias[block.expert])
         block.add_rows(output, result)
@@ -64,31 +71,27 @@ def backward(
     stacks: Stacks,
     recipe: Recipe,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    up, down = map(recipe.as_right_operand, stacks[:2])
-    up_sink, down_sink, up_bias_sink, down_bias_sink = recipe.sinks
+    up, down = Projection.both(stacks, recipe)
+    up_bias_sink, down_bias_sink = recipe.sinks[2:4]
     to_hidden = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device)
     to_shares = torch.zeros(len(shares), dtype=torch.float32, device=hidden.device)
-
-    def add_product(sink: GradientSink, expert: int, inputs: torch.Tensor, to_outputs: torch.Tensor) -> None:
-        sink.add_product(expert, *((inputs.T, to_outputs) if recipe.transposed else (to_outputs.T, inputs)))
-
     for block, first in zip(_blocks(routes, shares, stacks), firsts, strict=True):
         expert, share = block.expert, block.shares
         to_result = to_output.index_select(0, block.tokens)
         activated, pullback = recipe.activation.with_pullback(first)
-        to_weighted = multiply(to_result, down[expert].T)
+        to_weighted = down.backward(block.times, to_result)
         to_share = torch.sum(to_weighted * activated, dim=1, dtype=torch.float32)
         if stacks.down_bias is not None:
             to_share += to_result @ stacks.down_bias[expert]
         to_shares[block.slots] = to_share[: block.length]
-        if down_sink is not None:
-            add_product(down_sink, expert, activated * share, to_result)
+        if any(down.sinks):
+            down.add_gradients(block.times, block.add_product, activated * share, to_result)
         if down_bias_sink is not None:
             down_bias_sink.add(expert, share[:, 0] @ to_result)
         to_first = pullback(to_weighted.mul_(share))
-        block.add_rows(to_hidden, multiply(to_first, up[expert].T))
-        if up_sink is not None:
-            add_product(up_sink, expert, hidden.index_select(0, block.tokens), to_first)
+        block.add_rows(to_hidden, up.backward(block.times, to_first))
+        if any(up.sinks):
+            up.add_gradients(block.times, block.add_product, hidden.index_select(0, block.tokens), to_first)
         if up_bias_sink is not None:
             up_bias_sink.add(expert, to_first.sum(0, dtype=torch.float32))
     return to_hidden.to(hidden.dtype), to_shares

@@ -18,6 +18,11 @@ class Stacks(NamedTuple):
     down: torch.Tensor  # [experts, hidden, width], or [experts, width, hidden] if transposed
     up_bias: torch.Tensor | None = None  # [experts, first]
     down_bias: torch.Tensor | None = None  # [experts, hidden]
+    # The factors of low-rank updates. They are never transposed.
+    up_a: torch.Tensor | None = None  # [experts, rank, hidden]
+    up_b: torch.Tensor | None = None  # [experts, first, rank]
+    down_a: torch.Tensor | None = None  # [experts, rank, width]
+    down_b: torch.Tensor | None = None  # [experts, hidden, rank]
 
 
 class Activation:
@@ -136,8 +141,8 @@ class Recipe:
 
     activation: Activation
     transposed: bool = False
-    sinks: tuple[GradientSink | None, ...] = (None,) * 4
-    """One for each of `Stacks`. A weight with none gets its gradient through autograd."""
+    sinks: tuple[GradientSink | None, ...] = ()
+    """In the order of `Stacks`. A weight with none gets its gradient through autograd."""
     kernels: str = "torch"
     """Whose kernels run between the grouped products: "torch" or "triton"."""
 

@@ -14,7 +14,10 @@ def reference_experts(
 ) -> torch.Tensor:
     # With no expert, the result must still depend on the inputs, so that they get gradients of zero.
     output = (hidden * 0 + shares.sum() * 0).float()
-    ups, downs = (recipe.as_right_operand(stack).unbind() for stack in stacks[:2])
+    ups, downs = (
+        recipe.as_right_operand(stack) + (0 if a is None or b is None else (b @ a).mT)
+        for stack, a, b in ((stacks.up, stacks.up_a, stacks.up_b), (stacks.down, stacks.down_a, stacks.down_b))
+    )
     for expert, (up, down) in enumerate(zip(ups, downs, strict=True)):
         tokens, places = torch.where(choices == expert)
         first = hidden[tokens] @ up

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from sennit.errors import ModelError
+from sennit.kernels.adapted import factor_names, factors
 from sennit.kernels.experts import fused_experts
 from sennit.kernels.parts import GradientSink, Recipe, Routes, Stacks, recognise
 
@@ -18,7 +19,8 @@ class Stacked:
         self.kernel_names = [up, "down_proj", *([f"{up}_bias", "down_proj_bias"] if module.has_bias else [])]
         self._has_norm = getattr(module, "has_post_expert_norm", False)
         others = [name for name, _ in module.named_parameters() if name not in self.kernel_names]
-        self.names = self.kernel_names + (others if self._has_norm else [])
+        updates = [factor for name in self.kernel_names for factor in factor_names(name) if factor in others]
+        self.names = self.kernel_names + (others if self._has_norm else updates)
         """All weights that have a row for each expert."""
         self.sinks: dict[str, GradientSink] = {}
         self.kernels = "torch"
@@ -34,8 +36,11 @@ class Stacked:
     def __call__(
         self, hidden: torch.Tensor, slots: torch.Tensor, shares: torch.Tensor, routed: int | None = None
     ) -> torch.Tensor:
-        stacks = Stacks(*(getattr(self._module, name) for name in self.kernel_names))
-        sinks = (*(self.sinks.get(name) for name in self.kernel_names), None, None)[:4]
+        biases = [getattr(self._module, name) for name in self.kernel_names[2:]] or [None, None]
+        up, down = self.kernel_names[:2]
+        matrices = getattr(self._module, up), getattr(self._module, down)
+        stacks = Stacks(*matrices, *biases, *factors(self._module, up), *factors(self._module, down))
+        sinks = tuple(map(self.sinks.get, self.kernel_names))
         recipe = Recipe(self._activation, self._module.is_transposed, sinks, kernels=self.kernels)
         if not self._has_norm:
             return fused_experts(hidden, slots, shares, stacks, recipe, routed)

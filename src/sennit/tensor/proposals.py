@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from sennit.kernels.adapted import AdaptedLinear, factor_names
 from sennit.tensor.plan import Pairing
 from sennit.tensor.split import Cut, Split, joined, output_dim, widths
 
@@ -17,6 +18,7 @@ GROUPS = ("num_key_value_groups", "n_rep")
 HEAD_WIDTHS = ("v_head_dim", "head_dim", "attention_head_size", "head_size")
 TOTAL_WIDTHS = ("all_head_size", "split_size", "embed_dim", "hidden_size", "inner_dim", "intermediate_size")
 KEY_OR_VALUE = re.compile(r"w?(k|v|key|value)(_proj|_lin)?")
+LORA_A, LORA_B = factor_names("weight")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def propose(model: nn.Module, pairing: Pairing, ranks: int) -> Iterator[Split]:
     options = [_cuts(name, widths(column)[1], width, heads, ranks) for name, column in columns.items()]
     for chosen in itertools.product(*options) if width % ranks == 0 else ():
         slices = {f"{row_name}.weight": (1 - output_dim(row), Cut(((width, ranks),)))}
+        if isinstance(row, AdaptedLinear):
+            slices[f"{row_name}.{LORA_A}"] = (1, Cut(((width, ranks),)))
         selected, gathered, sizes = (
             {},
             [],
@@ -62,6 +66,7 @@ def propose(model: nn.Module, pairing: Pairing, ranks: int) -> Iterator[Split]:
             gathered += [joined(entry_name, norm)] if norm else []
             slices[f"{name}.weight"] = (output_dim(column), cut)
             slices |= {f"{name}.bias": (0, cut)} if column.bias is not None else {}
+            slices |= {f"{name}.{LORA_B}": (0, cut)} if isinstance(column, AdaptedLinear) else {}
             sizes[joined(name, "nf" if output_dim(column) else "out_features")] = total // ranks
         for name, parameter in entry.named_parameters(recurse=False):
             if heads and parameter.shape[:1] == (heads.query,):

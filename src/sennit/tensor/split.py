@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from sennit.kernels.adapted import AdaptedLinear
 from sennit.tensor.boundaries import Exchange, enter, gather, leave, scatter
 
 
@@ -96,7 +97,8 @@ def _enter_all(exchange: Exchange, _: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _sum_products(linear: Any, exchange: Exchange, input: torch.Tensor) -> torch.Tensor:
-    total = leave(F.linear(input, linear.weight.T if output_dim(linear) else linear.weight), exchange)
+    part = F.linear(input, linear.weight.T if output_dim(linear) else linear.weight)
+    total = leave(linear.add_update(part, input) if isinstance(linear, AdaptedLinear) else part, exchange)
     return total if linear.bias is None else total + linear.bias.to(total.dtype)
 
 

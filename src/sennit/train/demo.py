@@ -46,6 +46,11 @@ def run_demo(out: Path | None, steps: int, overwrite: bool) -> int:
         if status := run_training(Job(settings, TrainOptions(ep=ranks, micro_batch=BATCH // 2), DataOptions())):
             return status
     print(f"\nA sample from the exported model, loaded by transformers:\n\n{_sample(folder.model)}")
+
+    from sennit.reporting import write_report
+
+    write_report(folder.metrics, folder.options, folder.report)
+    print(f"\nThe report is in {folder.report}.")
     return 0
 
 

@@ -30,6 +30,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / "tokenizer"
         self.options = path / "options.toml"
+        self.report = path / "report.html"
         self._scratch = path / ".scratch"
 
     def entries(self) -> list[Path]:

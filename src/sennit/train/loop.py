@@ -10,6 +10,7 @@ import torch
 
 from sennit.errors import StorageError
 from sennit.heartbeat import Heartbeat
+from sennit.stopwatch import Stopwatch
 from sennit.train.metrics import Metrics
 from sennit.train.optimizer import learning_rate, set_rates
 from sennit.train.progress import RunProgress
@@ -17,6 +18,8 @@ from sennit.train.settings import Job
 from sennit.train.setup import Run, set_up
 from sennit.train.stopping import StopRequest
 from sennit.world import World
+
+PHASES = ("data", "forward", "backward", "sync", "update", "evaluate", "save")
 
 
 def train_rank(job: Job) -> int:
@@ -33,6 +36,7 @@ class Loop:
         self._settings, self._world, self._position = run.job.settings, run.world, run.start
         self._leads = run.world.rank == 0
         self._metrics: Metrics | None = None
+        self._stopwatch = Stopwatch(torch.device("cpu"))
 
     def finish(self) -> int:
         self._heartbeat.progress()
@@ -53,22 +57,31 @@ class Loop:
                 metrics = self._take_step(step)
                 progress.show(step, metrics["loss"], metrics["tokens_per_second"])
                 if step == start.steps or (settings.eval_every and step % settings.eval_every == 0):
-                    metrics |= self._evaluate()
-                # A signal may reach one rank only, or the ranks at different steps.
-                stopped_by = int(self._world.control.stack(torch.tensor([stop.signal])).max())
+                    with self._stopwatch.timing("evaluate"):
+                        metrics |= self._evaluate()
+                stopped_by, metrics["seconds"] = self._compare_notes(stop.signal)
                 is_last = stopped_by > 0 or step == start.steps
                 saves = is_last or step % settings.save_every == 0
                 self._record([*lines, metrics], durable=saves)
                 lines = []
                 if saves:
-                    self._save(background=settings.save_in_background and not is_last)
+                    with self._stopwatch.timing("save"):
+                        self._save(background=settings.save_in_background and not is_last)
                 if stopped_by:
                     return stopped_by
         return 0
 
+    def _compare_notes(self, signal: int) -> tuple[int, dict[str, float]]:
+        """A signal may reach one rank only. Also gives the ranks' mean seconds, where a save counts a step late."""
+        mine = self._stopwatch.take() | self._run.engine.seconds
+        notes = self._world.control.stack(torch.tensor([signal, *(mine.get(phase, 0.0) for phase in PHASES)]))
+        seconds = zip(PHASES, notes[:, 1:].mean(dim=0).tolist(), strict=True)
+        return int(notes[:, 0].max()), {phase: round(value, 6) for phase, value in seconds if value}
+
     def _take_step(self, step: int) -> dict[str, Any]:
         run, settings, place = self._run, self._settings, self._position.place
-        batch = run.corpus.batch(place, settings.batch)
+        with self._stopwatch.timing("data"):
+            batch = run.corpus.batch(place, settings.batch)
         lr = learning_rate(step, run.start.steps, settings)
         set_rates(run.optimizer, lr, settings.weight_decay)
         started = time.perf_counter()
@@ -87,6 +100,7 @@ class Loop:
             "z_loss": report.z_loss,
             "dropped": report.dropped,
             "tokens_per_expert": report.tokens_per_expert,
+            "tokens_per_rank": report.tokens_per_rank,
         }
 
     def _evaluate(self) -> dict[str, float]:
@@ -139,7 +153,7 @@ class Loop:
                 if not folder.tokenizer.exists():
                     folder.store_tokenizer(run.tokenizer)
                 folder.new_draft()
-        run.engine.export(folder.draft, self._settings.export_dtype)
+        run.engine.export(folder.draft, self._settings.export_dtype, merge=self._settings.merge)
         with self._world.together():
             if self._leads:
                 folder.finish_export(self._position.export_label(self._settings))

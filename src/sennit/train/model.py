@@ -6,7 +6,8 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from sennit.errors import ModelError, OptionError
-from sennit.hf.opening import open_model
+from sennit.hf.lora import add_lora
+from sennit.hf.opening import find_origins, open_model
 from sennit.train.settings import Settings
 
 
@@ -20,16 +21,32 @@ def open_trainable_model(settings: Settings) -> Any:
         trust_remote_code=settings.trust_remote_code,
         **settings.config_overrides(),
     )
+    require_trainable(model, settings.model, settings.seq_len)
+    if settings.trainable is not None:
+        _freeze_all_but(model, settings.trainable)
+    return model
+
+
+def require_trainable(model: Any, name: str, seq_len: int) -> None:
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise ModelError(
-            f"{settings.model} is a {type(model).__name__}, and `sennit train` needs a causal language model. "
+            f"{name} is a {type(model).__name__}, and `sennit train` needs a causal language model. "
             "Train other models with sennit.parallelize."
         )
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if longest and settings.seq_len > longest:
-        raise OptionError(f"seq_len={settings.seq_len} is past the model's {longest} positions. Use {longest} or less.")
-    if settings.trainable is not None:
-        _freeze_all_but(model, settings.trainable)
+    if longest and seq_len > longest:
+        raise OptionError(f"seq_len={seq_len} is past the model's {longest} positions. Use {longest} or less.")
+
+
+def with_adapters(model: Any, settings: Settings) -> Any:
+    if settings.lora_rank is None:
+        return model
+    if find_origins(model)[model][0].files is None:
+        raise ModelError(f"{settings.model} has no weights, so there is nothing to adapt. Leave out --lora-rank.")
+    chosen = [parameter for parameter in model.parameters() if parameter.requires_grad and settings.trainable]
+    model = add_lora(model, settings.lora_rank, settings.lora_alpha)
+    for parameter in chosen:
+        parameter.requires_grad_()
     return model
 
 

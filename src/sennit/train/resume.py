@@ -13,7 +13,7 @@ DEFAULT_STEPS = 100
 # The options that change the result. All others may change freely from one start to the next.
 RECIPE = (
     *("batch", "seq_len", "lr", "warmup", "weight_decay", "trainable", "seed", "override", "clip"),
-    *("balance", "balance_weight", "bias_rate", "z_weight"),
+    *("balance", "balance_weight", "bias_rate", "z_weight", "lora_rank", "lora_alpha"),
 )
 SAMPLED_BYTES, SAMPLES = 4096, 64
 
@@ -37,7 +37,7 @@ class Position:
         return cls(**{each.name: stored[each.name] for each in fields(cls)})
 
     def export_label(self, settings: Settings) -> dict[str, Any]:
-        return {"step": self.step, "dtype": settings.export_dtype}
+        return {"step": self.step, "dtype": settings.export_dtype, "merged": settings.merge}
 
 
 def identify(job: Job, data_fingerprint: str) -> dict[str, Any]:

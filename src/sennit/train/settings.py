@@ -12,6 +12,7 @@ from cyclopts import Parameter, Token
 from sennit.data.options import DataOptions
 from sennit.errors import OptionError
 from sennit.options import AXES, Options, require_count, require_number
+from sennit.plan.task import parse_bytes
 
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
@@ -29,6 +30,10 @@ class Settings:
     """The run folder, for metrics, checkpoints and the exported model. A run that it holds is resumed."""
     nproc: int | None = None
     """Ranks to start on this machine. By default one, or those that torchrun has started."""
+    auto: bool = False
+    """Take the first choice of `sennit plan` for ep, tp, pp, zero, recompute and, unless given, micro_batch."""
+    memory: str | None = None
+    """One rank's memory, such as 80GiB, for --auto and a warning. By default the GPU's, or a share of the host's."""
     steps: int | None = None
     """Optimizer steps. By default 100, or as many as the resumed run had."""
     epochs: float | None = None
@@ -44,7 +49,13 @@ class Settings:
     weight_decay: float = 0.0
     """AdamW's decay of weight matrices. Biases and norms have none."""
     trainable: str | None = None
-    """Train only the parameters whose names contain a match of this regular expression."""
+    """Train only the parameters whose names contain a match of this regular expression, and any adapters."""
+    lora_rank: int | None = None
+    """Freeze the model, and train LoRA adapters of this rank on attention and the experts. Needs the lora extra."""
+    lora_alpha: float | None = None
+    """The adapters' updates are scaled by this over their rank. By default twice the rank."""
+    merge: bool = False
+    """Export the model with the adapter added to it, rather than the adapter."""
     seed: int = 0
     """Seeds the order of the data, dropout, and the weights of a model that has none."""
     revision: str | None = None
@@ -77,13 +88,19 @@ class Settings:
     """Replace the run that the folder holds, rather than resume it."""
 
     def __post_init__(self) -> None:
-        for name in ("nproc", "steps", "eval_every", "batch", "save_every", "keep"):
+        for name in ("nproc", "steps", "eval_every", "batch", "save_every", "keep", "lora_rank"):
             if (count := getattr(self, name)) is not None:
                 require_count(name, count)
         if self.epochs is not None:
             require_number("epochs", self.epochs)
             if self.steps is not None:
                 raise OptionError(f"steps={self.steps} and epochs={self.epochs:g} both set the length. Give one.")
+        if self.memory is not None:
+            parse_bytes(self.memory)
+        if self.lora_alpha is not None:
+            require_number("lora_alpha", self.lora_alpha)
+        if self.lora_rank is None and (self.lora_alpha or self.merge):
+            raise OptionError("--lora-alpha and --merge are for adapters. Add --lora-rank, or leave them out.")
         require_number("rank_timeout", self.rank_timeout)
         require_number("step_timeout", self.step_timeout)
         require_count("seq_len", self.seq_len, least=2)
@@ -155,6 +172,11 @@ class Job:
     settings: Settings
     options: TrainOptions
     data: DataOptions
+
+    def __post_init__(self) -> None:
+        for name in ("ep", "tp", "pp", "zero", "recompute", "cut") if self.settings.auto else ():
+            if getattr(self.options, name) != getattr(TrainOptions, name):
+                raise OptionError(f"--auto chooses {name} itself. Leave out one of the two.")
 
     def values(self) -> dict[str, Any]:
         return asdict(self.settings) | asdict(self.data) | asdict(self.options)

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from sennit.checkpoint.state import newest_state
 from sennit.data import can_separate_documents, prepare
 from sennit.engine import parallelize
 from sennit.layout import Layout
+from sennit.train.fitting import fit
 from sennit.train.folder import RunFolder
-from sennit.train.model import open_tokenizer, open_trainable_model
+from sennit.train.model import open_tokenizer, open_trainable_model, with_adapters
 from sennit.train.optimizer import build_optimizer
 from sennit.train.resume import Position, identify, starting_position
 from sennit.train.settings import Job
@@ -56,6 +57,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
             vocabulary=model.get_input_embeddings().weight.shape[0],
             separates_documents=can_separate_documents(model),
         )
+        model = with_adapters(model, settings)
         identity = identify(job, corpus.fingerprint)
 
     checkpoint = stored = None
@@ -69,7 +71,8 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
             print(f"This run has already finished, at step {start.step}. The model is in {folder.model}.", flush=True)
         return None
 
-    keywords: dict[str, Any] = job.options.keywords(world.device.type) | {"micro_batch": start.micro_batch}
+    job = fit(job, model, start.micro_batch, world)
+    start, keywords = replace(start, micro_batch=job.options.micro_batch), job.options.keywords(world.device.type)
     if leads:
         print(_summary(model, corpus, start.steps, settings.batch, world, keywords), flush=True)
     optimizer = build_optimizer(model, settings)

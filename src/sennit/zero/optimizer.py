@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -16,12 +16,12 @@ from sennit.weights import Weight
 ELEMENT_WISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
 
 
-def check_optimizer(optimizer: Optimizer, weights: Mapping[torch.Tensor, Weight], is_split: bool) -> None:
-    """`weights` are the model's, by their tensors. `is_split` says whether any rank holds only part of one."""
+def check_optimizer(optimizer: Optimizer, parameters: Collection[torch.Tensor], is_split: bool) -> None:
+    """`parameters` are the model's. `is_split` says whether any rank holds only part of one."""
     if not isinstance(optimizer, Optimizer):
         raise ModelError(f"The optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer.")
     name = type(optimizer).__name__
-    if any(parameter not in weights for group in optimizer.param_groups for parameter in group["params"]):
+    if any(parameter not in parameters for group in optimizer.param_groups for parameter in group["params"]):
         raise ModelError(
             f"{name} has a parameter that is not the model's. Make the optimizer from the finished model's parameters."
         )

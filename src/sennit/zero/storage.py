@@ -17,6 +17,21 @@ from sennit.zero.stores import LocalStore, ShardedStore, Store
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def is_sharded(weight: Weight, stage: int) -> bool:
+    # FSDP copies even on one rank, refuses scalars, and below stage 3 saves nothing on a frozen weight.
+    has_rows = bool(weight.shape) and weight.region.shape.numel() > 0
+    saves_memory = (weight.trainable or stage == 3) and not weight.keeps_digits
+    return weight.is_parameter and weight.replicas.size > 1 and has_rows and saves_memory
+
+
+def master_dtype(weight: Weight, dtype: torch.dtype) -> torch.dtype:
+    """A frozen weight that came in `dtype`, the type of a pass, needs no more digits."""
+    if not weight.dtype.is_floating_point:
+        return weight.dtype
+    is_exact = weight.is_parameter and not weight.trainable and weight.dtype == dtype
+    return dtype if is_exact and not weight.keeps_digits else torch.float32
+
+
 class Storage:
     def __init__(
         self,
@@ -33,9 +48,9 @@ class Storage:
         self._alone = world.split([[rank] for rank in range(world.size)], True) if stage == 0 < world.size - 1 else None
         self._is_summed = self._stays_gathered = False
         held = [weight for weight in weights if weight.held]
-        waiting = [weight for weight in held if self._is_sharded(weight)]
+        waiting = [weight for weight in held if is_sharded(weight, stage)]
         for weight in held:
-            if not self._is_sharded(weight):
+            if not is_sharded(weight, stage):
                 self._keep_local(weight)
         for module, group in units:
             mine = [weight for weight in weights_in(module, waiting) if weight.replicas is group]
@@ -49,28 +64,18 @@ class Storage:
             self._keep_local(weight)
         self.trainable = [self.stores[weight] for weight in held if weight.trainable]
 
-    def _is_sharded(self, weight: Weight) -> bool:
-        # FSDP copies even on one rank, refuses scalars, and below stage 3 saves nothing on a frozen weight.
-        has_rows = bool(weight.shape) and weight.region.shape.numel() > 0
-        saves_memory = (weight.trainable or self._stage == 3) and not weight.keeps_digits
-        return weight.is_parameter and weight.replicas.size > 1 and has_rows and saves_memory
-
-    def _master_dtype(self, weight: Weight) -> torch.dtype:
-        if not weight.dtype.is_floating_point:
-            return weight.dtype
-        is_exact = weight.is_parameter and not weight.trainable and weight.dtype == self._dtype
-        return self._dtype if is_exact and not weight.keeps_digits else torch.float32
-
     def _keep_local(self, weight: Weight) -> None:
-        master_dtype = self._master_dtype(weight)
-        dtype = self._dtype if weight.is_parameter and not weight.keeps_digits else master_dtype
-        self.stores[weight] = LocalStore(weight, self._device, master_dtype, dtype)
+        stored = master_dtype(weight, self._dtype)
+        dtype = self._dtype if weight.is_parameter and not weight.keeps_digits else stored
+        self.stores[weight] = LocalStore(weight, self._device, stored, dtype)
         weight.is_copied_over(weight.replicas, summed=True)
 
     def _shard(self, module: nn.Module, weights: list[Weight], group: Group) -> None:
         # Only this unit is ever whole, and only until FSDP has cut it.
         for weight in weights:
-            weight.install(torch.empty(weight.region.shape, dtype=self._master_dtype(weight), device=self._device))
+            weight.install(
+                torch.empty(weight.region.shape, dtype=master_dtype(weight, self._dtype), device=self._device)
+            )
         unit: Any = fully_shard(
             module,
             mesh=self._mesh(group),

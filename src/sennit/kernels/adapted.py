@@ -1,0 +1,65 @@
+"""Low-rank updates (LoRA) as parameters of the module whose weight they update.
+
+The weight `w` acts as `w + scale * B @ A`. `w_lora_A` is [rank, in] and `w_lora_B` is [out, rank], or for stacked
+experts a stack of those. The model keeps its structure, so each kind of parallelism finds what it found without them.
+"""
+
+from functools import cache, partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def factor_names(weight: str) -> tuple[str, str]:
+    return f"{weight}_lora_A", f"{weight}_lora_B"
+
+
+def attach(module: Any, weight: str, a: nn.Parameter, b: nn.Parameter, scale: float) -> None:
+    """The expert kernel finds the update by itself. Another module needs `adapt_linear` or `adapt_weight` too."""
+    for name, factor in zip(factor_names(weight), (a, b), strict=True):
+        module.register_parameter(name, factor)
+    module.lora_scales = getattr(module, "lora_scales", {}) | {weight: scale}
+
+
+def factors(module: Any, weight: str) -> tuple[Any, Any]:
+    """A, and B with the scale in it. Both are None if the weight has no update."""
+    if weight not in vars(module).get("lora_scales", ()):
+        return None, None
+    a, b = (getattr(module, name) for name in factor_names(weight))
+    return a, b * module.lora_scales[weight]
+
+
+class AdaptedLinear(nn.Module):
+    lora_dropout: float
+
+    def add_update(self, output: Tensor, input: Tensor) -> Tensor:
+        a, b = factors(self, "weight")
+        return output + F.linear(F.linear(F.dropout(input, self.lora_dropout, self.training), a), b)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.add_update(super().forward(input), input)
+
+
+def adapt_linear(module: Any, dropout: float) -> None:
+    module.__class__, module.lora_dropout = _adapted_class(type(module)), dropout
+
+
+@cache
+def _adapted_class(kind: Any) -> type:
+    return type(f"Adapted{kind.__name__}", (AdaptedLinear, kind), {})
+
+
+def adapt_weight(module: nn.Module, weight: str) -> None:
+    """For a small matrix that a module uses in its own way, as a router does. Its forward sees the sum."""
+    module.register_forward_pre_hook(partial(_show_sum, weight))
+    module.register_forward_hook(partial(_hide_sum, weight), always_call=True)
+
+
+def _show_sum(weight: str, module: nn.Module, _inputs: Any) -> None:
+    a, b = factors(module, weight)
+    vars(module)[weight] = getattr(module, weight) + b @ a
+
+
+def _hide_sum(weight: str, module: nn.Module, *_: Any) -> None:
+    vars(module).pop(weight, None)

@@ -1,0 +1,130 @@
+"""Finds what each block keeps for backward, from short runs of the model's ghost."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from sennit.engine.ghost import example_inputs, ghost_of, skipping_products
+from sennit.engine.staging import HOST, signature
+from sennit.hf.plans import use_portable_attention
+from sennit.moe.sharded import find_experts
+from sennit.pipeline.blocks import Blocks
+
+OUTSIDE = ""
+SHORT = 64
+"""The runs are one, two and three times this long. Linear attention fills its rows up to a multiple of it."""
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Bytes for one row."""
+
+    whole: float
+    split: float
+    """Inside the modules that TP splits."""
+    widest: float
+    """The largest tensor. Backward needs room for gradients of that size."""
+    choices: int
+    """The experts that a token goes to."""
+
+
+def measure(
+    model: Any, blocks: Sequence[str], split: Sequence[str], length: int, dtype: torch.dtype, device: str
+) -> dict[str, Kept]:
+    """For each block that runs, in their order, and for `OUTSIDE`. `split` names the modules that TP splits."""
+    ghost = ghost_of(model, HOST, dtype).train()
+    use_portable_attention(ghost)
+    config = model.config.get_text_config()
+    chunk = getattr(config, "chunk_size", None) or getattr(config, "mamba_chunk_size", None) or SHORT
+    lengths = min(chunk, max(1, length // 3)) * np.arange(1, 4)
+    meter, attention = _Meter(ghost, blocks, split), _FusedAttention() if device == "cuda" else nullcontext()
+    with torch.enable_grad(), torch.random.fork_rng(devices=[]), skipping_products(), attention:
+        runs = [meter.run(int(each)) for each in lengths]
+    # Attention that is not fused keeps scores that grow with the square of the length.
+    blend = np.linalg.solve(np.vander(lengths.astype(float), 3).T, [length**2, length, 1])
+    return {
+        path: Kept(*(blend @ [run[path] for run in runs]).clip(0).round().tolist(), meter.choices.get(path, 0))
+        for path in runs[0]
+    }
+
+
+class _Meter:
+    def __init__(self, ghost: nn.Module, blocks: Sequence[str], split: Sequence[str]) -> None:
+        self._ghost, self._blocks = ghost, Blocks(ghost, blocks)
+        self.choices: dict[str, int] = {}
+        self._path, self._shared_inputs = OUTSIDE, dict[int, Any]()
+        self._saved: dict[str, dict[int, tuple[Any, bool]]] = {}
+        self._is_split = False
+        for module in map(ghost.get_submodule, split):
+            module.register_forward_pre_hook(self._enter, with_kwargs=True)
+            module.register_forward_hook(lambda *_: setattr(self, "_is_split", False))
+        for experts in find_experts(ghost).values():
+            experts.register_forward_pre_hook(self._note_choices, with_kwargs=True)
+
+    def run(self, length: int) -> dict[str, list[int]]:
+        self._saved, first_of_kind = {OUTSIDE: {}}, dict[Any, tuple[str, Any]]()
+
+        def run_block(path: str, run: Callable[[], Any], arguments: Any) -> Any:
+            block = self._ghost.get_submodule(path)
+            kind = signature(arguments), *((name, p.shape, p.requires_grad) for name, p in block.named_parameters())
+            if kind not in first_of_kind:
+                self._path, self._saved[path] = path, {}
+                first_of_kind[kind], self._path = (path, run()), OUTSIDE
+                # Masks and rotary angles are the same tensors in every block.
+                for address in list(_storages(arguments))[1:]:
+                    self._saved[path].pop(address, None)
+            twin, output = first_of_kind[kind]
+            self._saved[path], self.choices[path] = self._saved[twin], self.choices.get(twin, 0)
+            return output
+
+        inputs = example_inputs(self._ghost) | {"input_ids": torch.ones(1, length, dtype=torch.int64)}
+        with self._blocks.handled_by(run_block), torch.autograd.graph.saved_tensors_hooks(self._note, lambda _: _):
+            self._ghost(**inputs)
+        return {path: _totals(list(saved.values())) for path, saved in self._saved.items()}
+
+    def _note(self, tensor: Tensor) -> Tensor:
+        for address, storage in _storages(tensor).items():
+            self._saved[self._path].setdefault(
+                address, (storage, self._is_split and address not in self._shared_inputs)
+            )
+        return tensor.detach()
+
+    def _enter(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        self._is_split, self._shared_inputs = True, _storages((args, kwargs))
+
+    def _note_choices(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        self.choices[self._path] = (args[1] if len(args) > 1 else kwargs["top_k_index"]).shape[-1]
+
+
+def _storages(values: Any) -> dict[int, Any]:
+    storages = (leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    return {storage.data_ptr(): storage for storage in storages}
+
+
+def _totals(saved: list[tuple[Any, bool]]) -> list[int]:
+    whole, split = ([storage.nbytes() for storage, is_split in saved if is_split == kind] for kind in (False, True))
+    return [sum(whole), sum(split), max(whole + split, default=0)]
+
+
+class _FusedAttention(TorchFunctionMode):
+    """A GPU has a fused kernel for cases where the CPU has none. It keeps only its inputs and its output."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _Attend.apply(*args[:3]) if func is F.scaled_dot_product_attention else func(*args, **kwargs or {})
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        rows, heads, length, _ = query.shape
+        output = query.new_zeros(rows, length, heads, value.shape[-1]).transpose(1, 2)
+        ctx.save_for_backward(query, key, value, output)
+        return output

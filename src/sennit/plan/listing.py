@@ -1,0 +1,64 @@
+"""A plan as plain values, and as text."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sennit.plan.search import Estimate
+from sennit.plan.task import USABLE, show_bytes
+
+
+def layout_flags(estimate: Estimate) -> str:
+    """Leaves out what is the default, but for `micro_batch`, whose default follows from other things."""
+    given = {name: value for name, value in estimate.choice.items() if value != 1 or name == "micro_batch"}
+    given.pop("recompute", None)
+    flags = [f"--{name.replace('_', '-')} {value}" for name, value in given.items()]
+    return " ".join(flags + ["--recompute"] * estimate.step.options.recompute)
+
+
+def describe(estimates: Sequence[Estimate], more_flags: str = "") -> dict[str, Any]:
+    step = estimates[0].step
+    task, model = step.task, step.anatomy.model
+    common = f"--nproc {task.ranks} " * (task.ranks <= task.ranks_per_host)
+    common += f"--batch {task.batch} --seq-len {task.seq_len} --precision {step.options.precision}{more_flags}"
+    layouts = [
+        {
+            "options": each.choice,
+            "flags": f"{common} {layout_flags(each)}",
+            "peak_bytes": sum(each.memory),
+            "memory_bytes": each.memory._asdict(),
+            "sent_bytes": {"inside_host": round(each.inside), "between_hosts": round(each.between)},
+            "bubble": each.bubble,
+            "estimated_seconds": each.seconds,
+        }
+        for each in estimates
+    ]
+    about = {"model": type(model).__name__, "parameters": model.num_parameters(), "precision": step.options.precision}
+    return about | {"task": asdict(task), "layouts": layouts}
+
+
+def as_text(plan: dict[str, Any]) -> str:
+    task, speeds, layouts = plan["task"], plan["task"]["speeds"], plan["layouts"]
+    unit, scale = ("GiB", 2**30) if layouts[0]["peak_bytes"] >= 2**30 else ("MiB", 2**20)
+    rows = [["", "peak", *layouts[0]["memory_bytes"], "inside", "between", "bubble", "seconds"]]
+    for number, each in enumerate(layouts, start=1):
+        sizes = each["peak_bytes"], *each["memory_bytes"].values(), *each["sent_bytes"].values()
+        figures = *(f"{size / scale:,.1f}" for size in sizes), f"{each['bubble']:.0%}"
+        rows.append([f"{number}.", *figures, f"~{each['estimated_seconds']:.3g}"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        [
+            f"{plan['model']}, {plan['parameters']:,} parameters, on {task['ranks']:,} {task['device']} ranks of "
+            f"{show_bytes(task['memory'])}, {task['ranks_per_host']} to a host",
+            "",
+            *("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows),
+            "",
+            *(f"{number}. {each['flags']}" for number, each in enumerate(layouts, start=1)),
+            "",
+            f"Sizes are {unit}: the fullest rank at its peak, within {USABLE:.0%} of its memory, and what a rank sends",
+            "in a step, inside its host and between hosts. They assume AdamW and even routing.",
+            f"Seconds are estimates for a step. They assume {speeds['tflops']:g} TFLOP/s, {speeds['link']:g} GB/s "
+            f"inside a host and {speeds['network']:g} GB/s between",
+            "hosts for each rank, and no overlap.",
+        ]
+    )

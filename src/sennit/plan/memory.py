@@ -1,0 +1,188 @@
+"""A rank's memory at its peak, found by walking through a backward pass piece by piece."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sennit.kernels.loss import chunk_length
+from sennit.layout import Layout
+from sennit.options import Options
+from sennit.plan.anatomy import Anatomy, ExpertShape, Piece
+from sennit.plan.task import Task
+from sennit.zero.storage import is_sharded, master_dtype
+
+ROUTE_BYTES = 28
+"""The indices and the routing weight that the kernel keeps for one choice."""
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int
+    """For reducing gradients, for the loss, and for what a pipeline receives."""
+
+
+class Holding(NamedTuple):
+    """The bytes of one piece's weights on one rank."""
+
+    stored: int = 0
+    """Master values, and the working copies of those that ZeRO leaves whole."""
+    moments: int = 0
+    gathered: int = 0
+    gathered_experts: int = 0
+    """The part of `gathered` that is a unit of its own."""
+    whole_gradients: int = 0
+    """Of gathered weights, before they are reduced."""
+    whole_expert_gradients: int = 0
+    reduced_gradients: int = 0
+    local_gradients: int = 0
+    lasting_gradients: int = 0
+    """Those that the expert kernel writes into a buffer that is never freed."""
+
+    @property
+    def state(self) -> int:
+        """After the last backward."""
+        return self.stored + self.moments + self.reduced_gradients + self.local_gradients + self.lasting_gradients
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step in one layout, whose `micro_batch` is set."""
+
+    anatomy: Anatomy
+    task: Task
+    layout: Layout
+    options: Options
+
+    @property
+    def rows(self) -> int:
+        return min(self.options.micro_batch or 1, self.task.batch)
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.task.seq_len
+
+    @property
+    def passes(self) -> int:
+        return -(-self.task.batch // (self.rows * self.layout.dp))
+
+    @property
+    def hidden_bytes(self) -> int:
+        return self.tokens * self.anatomy.hidden * self.anatomy.dtype.itemsize
+
+    def holding(self, piece: Piece) -> Holding:
+        key = self.layout, self.options.zero
+        if key not in piece.found:
+            piece.found[key] = Holding(**self._count(piece))
+        return piece.found[key]
+
+    def expert_rows(self, experts: ExpertShape) -> tuple[float, float]:
+        """With even routing, the rows that arrive at the rank with most experts, and the choices that it serves."""
+        held, sent = -(-experts.count // self.layout.ep), self.tokens * self.layout.ep / self.layout.tp
+        missed = 1.0
+        for taken in range(experts.choices):
+            missed *= max(0, experts.count - held - taken) / max(1, experts.count - taken)
+        return sent * (1 - missed), sent * experts.choices * held / experts.count
+
+    def _count(self, piece: Piece) -> Counter[str]:
+        total, zero, dtype = Counter[str](), self.options.zero, self.anatomy.dtype
+        for whole in piece.weights:
+            weight, is_expert = self.anatomy.part(whole, self.layout), whole in self.anatomy.in_experts
+            size, master, trains = weight.region.shape.numel(), master_dtype(weight, dtype), weight.trainable
+            if is_sharded(weight, zero):
+                rows, ranks = weight.region.shape[0], weight.replicas.size if zero else 1
+                # FSDP gives every rank equally many rows, so with fewer rows than ranks most of it is padding.
+                size = -(-rows // ranks) * size // rows
+                total["gathered"] += size * ranks * dtype.itemsize
+                total["gathered_experts"] += size * ranks * dtype.itemsize * is_expert
+                total["whole_gradients"] += 4 * size * ranks * trains
+                total["whole_expert_gradients"] += 4 * size * ranks * trains * is_expert
+                total["reduced_gradients"] += 4 * size * trains
+            else:
+                has_copy = master != dtype and weight.is_parameter and not weight.keeps_digits
+                total["stored"] += size * dtype.itemsize * has_copy
+                total["lasting_gradients" if is_expert else "local_gradients"] += 4 * size * trains
+            total["stored"] += size * master.itemsize
+            total["moments"] += 8 * size * trains
+        return total
+
+
+def peak(step: Step, pieces: list[Piece], stage: int) -> Memory:
+    options = step.options
+    in_flight = {"gpipe": step.passes if options.pp > 1 else 1, "interleaved": options.pp + options.pp // 2 - stage}
+    waiting = min(step.passes, in_flight.get(options.schedule if options.pp > 1 else "", options.pp - stage))
+    walks = [(False, step.passes == 1, waiting)]
+    if step.passes > 1:
+        walks += [(True, False, min(waiting, step.passes - 1))] * (step.passes > 2) + [(True, True, 1)]
+    moments = (moment for walk in walks for moment in _walk(step, pieces, stage, *walk))
+    return Memory(*map(round, max(moments, key=sum)))
+
+
+def _walk(
+    step: Step, pieces: list[Piece], stage: int, has_gradients: bool, is_last: bool, waiting: int
+) -> Iterator[tuple[float, ...]]:
+    """`waiting` micro-batches, this one among them, have been through forward."""
+    zero, holdings = step.options.zero, [step.holding(piece) for piece in pieces]
+    costs = {piece: _activations(step, piece) for piece in set(pieces)}
+    reduces, total = is_last or zero >= 2, Holding(*map(sum, zip(*holdings, strict=True)))
+    # What lies outside the blocks is one unit, which stays gathered until the backward has ended.
+    root = Holding(*map(sum, zip(*(step.holding(piece) for piece in pieces if not piece.is_block), strict=True)))
+
+    def gradients_of(holding: Holding, is_reduced: bool) -> int:
+        return holding.local_gradients + (holding.reduced_gradients if is_reduced else holding.whole_gradients)
+
+    weights = total.stored + (root.gathered if zero == 3 else total.gathered)
+    gradients = total.lasting_gradients + gradients_of(total, zero >= 2) * has_gradients
+    activations = waiting * sum(costs[piece][0] for piece in pieces)
+    # A schedule has a buffer for every micro-batch that it will receive, in each direction.
+    buffers = step.passes * step.hidden_bytes * ((stage > 0) + (stage < step.options.pp - 1))
+    in_reduction = 0
+    for piece, holding in zip(reversed(pieces), reversed(holdings), strict=True):
+        kept, working = costs[piece]
+        gathered = 2 * holding.gathered if zero == 3 and piece.is_block else 0
+        arriving = holding.whole_gradients + holding.local_gradients
+        if piece is step.anatomy.end:
+            yield weights, gradients + arriving, total.moments, activations, buffers + _loss_bytes(step)
+        yield weights + gathered, gradients, total.moments, activations + working, buffers + in_reduction
+        activations -= kept
+        gradients += holding.local_gradients * (not has_gradients)
+        if piece.is_block and reduces:
+            unit = max(holding.whole_expert_gradients, holding.whole_gradients - holding.whole_expert_gradients)
+            gradients -= holding.whole_gradients * (has_gradients and zero < 2)
+            gradients += holding.reduced_gradients * (not has_gradients or zero < 2)
+            weights -= holding.gathered * (is_last and zero < 3)
+            in_reduction = holding.whole_gradients - holding.whole_expert_gradients
+            yield weights + gathered / 2, gradients, total.moments, activations + kept / 2, buffers + 2 * unit
+        else:
+            gradients += holding.whole_gradients * (not has_gradients or zero >= 2)
+            yield weights + gathered / 2, gradients, total.moments, activations, buffers + in_reduction
+    if reduces:
+        weights -= root.gathered * (is_last or zero == 3)
+        yield weights, gradients + root.reduced_gradients, total.moments, activations, buffers + root.whole_gradients
+
+
+def _activations(step: Step, piece: Piece) -> tuple[float, float]:
+    """What one micro-batch keeps in this piece, and what its backward needs on top."""
+    size, tp = step.anatomy.dtype.itemsize, step.layout.tp
+    kept, working = step.rows * (piece.kept.whole + piece.kept.split / tp), 2 * step.rows * piece.kept.widest / tp
+    if (experts := piece.experts) is not None:
+        rows, choices = step.expert_rows(experts)
+        kept += rows * experts.hidden * size * (step.layout.ep * tp > 1) + choices * (
+            experts.first * size + ROUTE_BYTES
+        )
+        # The CPU path takes one expert at a time. The grouped path gathers all rows at once.
+        grouped = choices * (3 * experts.hidden + 2 * experts.first) * size * (step.task.device == "cuda")
+        working = max(working, rows * experts.hidden * (size + 4) + grouped)
+    return (step.hidden_bytes, kept + working) if step.options.recompute and piece.is_block else (kept, working)
+
+
+def _loss_bytes(step: Step) -> float:
+    """The logits of one chunk, in fp32 and in the type of the pass."""
+    anatomy, words = step.anatomy, -(-step.anatomy.words // step.layout.tp)
+    chunk = min(step.tokens, chunk_length(anatomy.words, anatomy.hidden))
+    return chunk * words * (4 + anatomy.dtype.itemsize * (step.tokens > chunk or anatomy.dtype.itemsize < 4))

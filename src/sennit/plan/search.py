@@ -1,0 +1,115 @@
+"""Tries all layouts, and ranks those that fit."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sennit.errors import LayoutError, ModelError
+from sennit.layout import Layout, divisors
+from sennit.options import Options
+from sennit.plan.anatomy import Anatomy
+from sennit.plan.memory import Memory, Step, peak
+from sennit.plan.task import MOST_RANKS, USABLE, Task, show_bytes
+from sennit.plan.timing import bubble, cost
+
+CHOSEN = ("ep", "tp", "pp", "zero", "recompute", "micro_batch")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    step: Step
+    memory: Memory
+    """Of the fullest rank, at its peak."""
+    inside: float
+    between: float
+    """The most bytes that a rank sends in a step, to its own host and to others."""
+    bubble: float
+    seconds: float
+
+    @property
+    def choice(self) -> dict[str, Any]:
+        return {name: getattr(self.step.options, name) for name in CHOSEN}
+
+
+def estimate(anatomy: Anatomy, task: Task, options: Options) -> Estimate:
+    """Without a `micro_batch`, it takes the engine's."""
+    layout = Layout.of(task.ranks, options)
+    rows = 1 if anatomy.couples_rows else -(-task.batch // (layout.dp * (2 * layout.pp if layout.pp > 1 else 1)))
+    step = Step(anatomy, task, layout, replace(options, micro_batch=options.micro_batch or rows))
+    return _timed(step, _fullest(step))
+
+
+def best_layouts(anatomy: Anatomy, task: Task, options: Options, count: int) -> list[Estimate]:
+    """The best settings of each of the best `count` grids. `options` gives all that is not `CHOSEN`."""
+    timed = sorted((_timed(step, Memory(0, 0, 0, 0, 0)) for step in _steps(anatomy, task, options)), key=_rank)
+    best: dict[Layout, Estimate] = {}
+    for each in timed:
+        if each.step.layout not in best and sum(memory := _fullest(each.step)) <= USABLE * task.memory:
+            with suppress(LayoutError, ModelError):
+                anatomy.check(each.step.layout, each.step.options)
+                best[each.step.layout] = replace(each, memory=memory)
+        if len(best) == count:
+            break
+    if not best:
+        raise LayoutError(_nothing_fits(anatomy, task, options))
+    return list(best.values())
+
+
+def _rank(each: Estimate) -> tuple[float, ...]:
+    options = each.step.options
+    return each.seconds, options.pp, options.tp, options.zero, -each.step.rows
+
+
+def _steps(anatomy: Anatomy, task: Task, options: Options, leanest: bool = False) -> Iterator[Step]:
+    """ZeRO 0 is left out: it sends as much as stage 1, and holds more."""
+    for pp in divisors(task.ranks)[: 1 if not anatomy.blocks else None]:
+        degrees = divisors(task.ranks // pp)
+        for tp, ep in itertools.product(degrees, degrees):
+            if pp > max(1, len(anatomy.blocks)) or tp > task.ranks_per_host or ep > anatomy.most_ep:
+                continue
+            try:
+                grid = replace(options, ep=ep, tp=tp, pp=pp)
+                layout = Layout.of(task.ranks, grid)
+                anatomy.slices(tp)
+                anatomy.ranks(grid)
+            except (LayoutError, ModelError):
+                continue
+            share = -(-task.batch // layout.dp)
+            sizes = {-(-share // 2**halvings) for halvings in range(share.bit_length() + 1)}
+            if options.micro_batch or anatomy.couples_rows or leanest:
+                sizes = {options.micro_batch or 1}
+            for zero, recompute, rows in itertools.product((1, 2, 3), (False, True)[: 1 + bool(anatomy.blocks)], sizes):
+                settings: dict[str, Any] = {"zero": zero, "recompute": recompute, "micro_batch": rows}
+                yield Step(anatomy, task, layout, replace(grid, **settings))
+
+
+def _fullest(step: Step) -> Memory:
+    # Of middle stages that hold the same, the earliest has most micro-batches waiting.
+    ranks = step.anatomy.ranks(step.options)
+    stages = {tuple(pieces): stage for stage, pieces in reversed(list(enumerate(ranks)))}
+    return max((peak(step, ranks[stage], stage) for stage in stages.values()), key=sum)
+
+
+def _timed(step: Step, memory: Memory) -> Estimate:
+    costs = [cost(step, list(pieces)) for pieces in set(map(tuple, step.anatomy.ranks(step.options)))]
+    inside, between, in_passes, once = map(max, zip(*costs, strict=True))
+    return Estimate(step, memory, inside, between, bubble(step), in_passes / (1 - bubble(step)) + once)
+
+
+def _nothing_fits(anatomy: Anatomy, task: Task, options: Options) -> str:
+    def needs(ranks: int) -> Iterator[float]:
+        steps = _steps(anatomy, replace(task, ranks=ranks), options, leanest=True)
+        return (sum(_fullest(step)) / USABLE for step in steps)
+
+    doubled = itertools.takewhile(lambda ranks: ranks <= MOST_RANKS, (task.ranks * 2**n for n in range(1, 17)))
+    enough = next((ranks for ranks in doubled if any(need <= task.memory for need in needs(ranks))), None)
+    more_ranks = f", or {enough:,} ranks" if enough else ". More ranks would not do"
+    # Rounded up, so that the amount which is named does fit.
+    least = min(needs(task.ranks))
+    least += (2**30 if least >= 2**30 else 2**20) / 20
+    return (
+        f"No layout fits {task.ranks:,} ranks of {show_bytes(task.memory)}. It takes {show_bytes(least)} a rank"
+        f"{more_ranks}. A shorter --seq-len, or --lora-rank, needs less."
+    )
