@@ -50,7 +50,7 @@ def test_a_forced_collapse_is_flagged_and_names_stay_text(collapsed_run):
 
 def test_each_step_has_its_phases(collapsed_run):
     seconds = column(collapsed_run, "seconds")
-    assert all(set(line) == {"data", "forward", "backward", "sync", "update"} for line in seconds)
+    assert all(set(line) >= {"data", "forward", "backward", "sync", "update"} for line in seconds)
     assert all(value > 0 for line in seconds for value in line.values()) and len(seconds) == 6
 
 

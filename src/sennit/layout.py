@@ -69,7 +69,7 @@ class Layout:
         size = self.size(axis)
         if axis in AXES:
             stride = self._stride(axis)
-            firsts = (rank for rank in range(self.ranks) if self._place(axis, rank) == 0)
+            firsts = (rank for rank in range(self.ranks) if rank // stride % size == 0)
             return [list(range(first, first + size * stride, stride)) for first in firsts]
         stages = [sorted(ranks) for ranks in zip(*self.groups("pp"), strict=True)]
         if axis == "ep":

@@ -3,13 +3,14 @@
 import copy
 import inspect
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from sennit.hf import traits
 from sennit.moe.sharded import find_experts
@@ -42,8 +43,16 @@ class _SkipProducts(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket not in PRODUCTS:
             return func(*args, **kwargs or {})
-        shape = func(*tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="meta"), args), **kwargs or {})
-        return torch.zeros_like(shape, device=args[0].device)
+        likes = tuple((each.shape, each.dtype) if isinstance(each, torch.Tensor) else each for each in args)
+        return torch.zeros_like(_result_of(func, likes), device=args[0].device)
+
+
+@lru_cache(1024)
+def _result_of(product: Any, likes: tuple[Any, ...]) -> torch.Tensor:
+    """Kept, because a product of meta tensors runs in Python, and takes longer than all else in a ghost."""
+    return product(
+        *(torch.empty(like[0], dtype=like[1], device="meta") if isinstance(like, tuple) else like for like in likes)
+    )
 
 
 def skipping_products() -> TorchDispatchMode:

@@ -29,6 +29,7 @@ class Probe:
 
     def __init__(self, skeleton: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self._ghost, self._device, self._dtype = ghost_of(skeleton, device, dtype), device, dtype
+        self._training: bool | None = None
         paths = {module: path for path, module in skeleton.named_modules()}
         lists = [
             (blocks, sum(p.numel() for b in blocks for p in b.parameters())) for blocks in find_block_lists(skeleton)
@@ -78,7 +79,8 @@ class Probe:
             return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None, copy=True)
 
         ready = tree_map_only(torch.Tensor, prepare, dict(inputs))
-        self._ghost.train(training)
+        if self._training is not training:
+            self._training = self._ghost.train(training).training
         devices = [self._device] if self._device.type == "cuda" else []
         with torch.no_grad(), torch.random.fork_rng(devices=devices), skipping_products():
             yield ready

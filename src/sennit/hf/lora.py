@@ -109,7 +109,7 @@ def adopt(given: Any, moves_biases: bool = False) -> Adoption:
     unwrapped(model, "")
     ours = {tensor: key for key, tensor in reversed(model.state_dict(keep_vars=True).items())}
     ours |= {old: ours[new] for old, (new, _) in adoption.replaced.items()}
-    names, saved = dict[str, str](), {}
+    names, saved = dict[str, str](), dict[str, str]()
     for key, tensor in ((key, tensor) for key, tensor in tensors.items() if tensor in ours):
         names.setdefault(ours[tensor], key)
         in_file = re.sub(rf"(\.lora_[AB])\.{re.escape(name)}\b|\.modules_to_save\.{re.escape(name)}\b", r"\1", key)

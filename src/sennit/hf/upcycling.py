@@ -96,7 +96,7 @@ def _grown(moe: Any, read: Read, generator: torch.Generator, name: str) -> torch
 @torch.no_grad()
 def _require_same_function(config: Any, name: str) -> None:
     """The two families may read a setting differently, as with a window in only some layers. Small copies show it."""
-    dense = seeded_model(shrink(config)).eval()
+    dense: Any = seeded_model(shrink(config)).eval()
     moe, generator = _moe_like(dense, 4, 2, "cpu").eval(), torch.Generator().manual_seed(0)
     for path, parameter in moe.named_parameters():
         parameter.copy_(_grown(moe, dense.get_parameter, generator, path))

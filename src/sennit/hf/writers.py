@@ -89,7 +89,7 @@ class ModelWriter(Writer):
 
     def _add(self, wholes: dict[Weight, torch.Tensor]) -> None:
         is_stock = isinstance(self._skeleton, PreTrainedModel)
-        tied, tensors = self._skeleton.all_tied_weights_keys if is_stock else {}, {}
+        tied, tensors = self._skeleton.all_tied_weights_keys if is_stock else {}, dict[str, torch.Tensor]()
         for weight, whole in wholes.items():
             tensors |= dict.fromkeys([name for name in weight.names if name not in tied] or [weight.name], whole)
         if is_stock:

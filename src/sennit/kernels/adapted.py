@@ -42,7 +42,7 @@ class AdaptedLinear(nn.Module):
 
 
 def adapt_linear(module: Any, dropout: float) -> None:
-    module.__class__, module.lora_dropout = _adapted_class(type(module)), dropout
+    module.__class__, module.lora_dropout = _adapted_class(module.__class__), dropout
 
 
 @cache

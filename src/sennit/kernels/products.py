@@ -28,7 +28,7 @@ def _is_plain(weight: Tensor) -> bool:
 
 def is_tuned(weight: Tensor) -> bool:
     """Whether products with this matrix, or each of this stack, gain from rows in multiples of `ROW_STEP`."""
-    return HAS_ONEDNN and weight.dtype == torch.float32 and _is_plain(weight) and torch.backends.mkldnn.enabled
+    return HAS_ONEDNN and weight.dtype == torch.float32 and _is_plain(weight) and bool(torch.backends.mkldnn.enabled)
 
 
 def _is_widened(weight: Tensor) -> bool:

@@ -36,10 +36,12 @@ class Stacked:
     def __call__(
         self, hidden: torch.Tensor, slots: torch.Tensor, shares: torch.Tensor, routed: int | None = None
     ) -> torch.Tensor:
-        biases = [getattr(self._module, name) for name in self.kernel_names[2:]] or [None, None]
-        up, down = self.kernel_names[:2]
-        matrices = getattr(self._module, up), getattr(self._module, down)
-        stacks = Stacks(*matrices, *biases, *factors(self._module, up), *factors(self._module, down))
+        tensors = {
+            field: getattr(self._module, name) for field, name in zip(Stacks._fields, self.kernel_names, strict=False)
+        }
+        for field, name in zip(("up", "down"), self.kernel_names, strict=False):
+            tensors[f"{field}_a"], tensors[f"{field}_b"] = factors(self._module, name)
+        stacks = Stacks(**tensors)
         sinks = tuple(map(self.sinks.get, self.kernel_names))
         recipe = Recipe(self._activation, self._module.is_transposed, sinks, kernels=self.kernels)
         if not self._has_norm:

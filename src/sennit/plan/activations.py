@@ -25,15 +25,14 @@ SHORT = 64
 
 @dataclass(frozen=True)
 class Kept:
-    """Bytes for one row."""
-
+    choices: int
+    """The experts that a token goes to."""
     whole: float
+    """Bytes for one row, as the others are."""
     split: float
     """Inside the modules that TP splits."""
     widest: float
     """The largest tensor. Backward needs room for gradients of that size."""
-    choices: int
-    """The experts that a token goes to."""
 
 
 def measure(
@@ -50,10 +49,8 @@ def measure(
         runs = [meter.run(int(each)) for each in lengths]
     # Attention that is not fused keeps scores that grow with the square of the length.
     blend = np.linalg.solve(np.vander(lengths.astype(float), 3).T, [length**2, length, 1])
-    return {
-        path: Kept(*(blend @ [run[path] for run in runs]).clip(0).round().tolist(), meter.choices.get(path, 0))
-        for path in runs[0]
-    }
+    totals = {path: (blend @ [run[path] for run in runs]).clip(0).round().tolist() for path in runs[0]}
+    return {path: Kept(meter.choices.get(path, 0), *sizes) for path, sizes in totals.items()}
 
 
 class _Meter:

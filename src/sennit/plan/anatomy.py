@@ -1,5 +1,6 @@
 """A model as a row of pieces: what comes before the blocks, each block, and what comes after."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,13 +22,14 @@ from sennit.plan.activations import OUTSIDE, Kept, measure
 from sennit.plan.task import Task
 from sennit.tensor.plan import is_within
 from sennit.tensor.split import joined
+from sennit.tensor.vocabulary import Split as Vocabulary
 from sennit.weights import Weight, list_weights, weights_in
 from sennit.world import Group
 from sennit.zero.storage import DTYPES
 
 
 class ExpertShape(NamedTuple):
-    count: int
+    number: int
     choices: int
     hidden: int
     first: int
@@ -56,7 +58,7 @@ class Anatomy:
         self.couples_rows = Balancing(model, weights, options).couples_rows
         for weight in (weight for weight in weights if weight.is_parameter):
             weight.dtype = stored
-        experts = find_experts(model)
+        experts: dict[str, Any] = find_experts(model)
         self.in_experts = {weight for layer in experts.values() for weight in weights_in(layer, weights)}
         self.most_ep = min((len(layer.down_proj) for layer in experts.values()), default=1)
         ends = model.get_input_embeddings(), model.get_output_embeddings()
@@ -64,7 +66,8 @@ class Anatomy:
         self.words, self.hidden = ends[0].weight.shape
         self._pairings = find_pairings(model)
         self._slices: dict[int, dict[str, Any]] = {1: {}}
-        self._cuts: dict[Any, list[range]] = {}
+        self._ranks: dict[Any, list[list[Piece]]] = {}
+        self._kinds: dict[Any, dict[int, Counter[Piece]]] = {}
         self._staged: set[Any] = set()
 
         paths = {module: path for path, module in model.named_modules()}
@@ -97,22 +100,27 @@ class Anatomy:
         """The pieces on each rank of a pipeline."""
         if options.pp == 1:
             return [[self._untied_start, *self.blocks, self.end]]
-        key = options.stages, options.cut
-        if key not in self._cuts:
-            self._cuts[key] = Cut(self._survey.flow, *key).stages
-        cut = self._cuts[key]
-        ranks = [[self.blocks[at] for run in cut[rank :: options.pp] for at in run] for rank in range(options.pp)]
-        ranks[0].insert(0, self.start)
-        ranks[-1].append(self.end)
-        return ranks
+        if (key := (options.pp, options.stages, options.cut)) not in self._ranks:
+            cut, pp = Cut(self._survey.flow, options.stages, options.cut).stages, options.pp
+            ranks = self._ranks[key] = [[self.blocks[at] for run in cut[rank::pp] for at in run] for rank in range(pp)]
+            ranks[0].insert(0, self.start)
+            ranks[-1].append(self.end)
+        return self._ranks[key]
+
+    def kinds_of_ranks(self, options: Options) -> dict[int, Counter[Piece]]:
+        """Of ranks that hold the same, the earliest, which has the most micro-batches waiting."""
+        if (key := (options.pp, options.stages, options.cut)) not in self._kinds:
+            ranks = self.ranks(options)
+            self._kinds[key] = {ranks.index(pieces): Counter(pieces) for pieces in ranks}
+        return self._kinds[key]
 
     def part(self, weight: Weight, layout: Layout) -> Weight:
-        """The record that the engine would make on the first rank of a stage, which has the largest part."""
+        """The record that the engine would make on the first rank of a stage, which has the most experts."""
         region, replicas = weight.region, layout.dp
         if weight in self.in_experts:
             region, replicas = region.keep(0, even_share(weight.shape[0], layout.ep, 0)), layout.size("replica")
         elif weight in self.tables:
-            region = region.keep(0, even_share(weight.shape[0], layout.tp, 0))
+            region = region.keep(0, Vocabulary(weight.shape[0], Group(layout.tp)).run_of(0))
         elif weight.name in self.slices(layout.tp):
             dim, cut = self.slices(layout.tp)[weight.name]
             region = region.keep(dim, *cut.runs(0, layout.tp))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from sennit.kernels.loss import chunk_length
@@ -59,19 +60,19 @@ class Step:
     layout: Layout
     options: Options
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return min(self.options.micro_batch or 1, self.task.batch)
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         return self.rows * self.task.seq_len
 
-    @property
+    @cached_property
     def passes(self) -> int:
         return -(-self.task.batch // (self.rows * self.layout.dp))
 
-    @property
+    @cached_property
     def hidden_bytes(self) -> int:
         return self.tokens * self.anatomy.hidden * self.anatomy.dtype.itemsize
 
@@ -83,11 +84,11 @@ class Step:
 
     def expert_rows(self, experts: ExpertShape) -> tuple[float, float]:
         """With even routing, the rows that arrive at the rank with most experts, and the choices that it serves."""
-        held, sent = -(-experts.count // self.layout.ep), self.tokens * self.layout.ep / self.layout.tp
+        held, sent = -(-experts.number // self.layout.ep), self.tokens * self.layout.ep / self.layout.tp
         missed = 1.0
         for taken in range(experts.choices):
-            missed *= max(0, experts.count - held - taken) / max(1, experts.count - taken)
-        return sent * (1 - missed), sent * experts.choices * held / experts.count
+            missed *= max(0, experts.number - held - taken) / max(1, experts.number - taken)
+        return sent * (1 - missed), sent * experts.choices * held / experts.number
 
     def _count(self, piece: Piece) -> Counter[str]:
         total, zero, dtype = Counter[str](), self.options.zero, self.anatomy.dtype
@@ -141,13 +142,15 @@ def _walk(
     activations = waiting * sum(costs[piece][0] for piece in pieces)
     # A schedule has a buffer for every micro-batch that it will receive, in each direction.
     buffers = step.passes * step.hidden_bytes * ((stage > 0) + (stage < step.options.pp - 1))
+    activations += waiting * step.hidden_bytes * (stage < step.options.pp - 1)
     in_reduction = 0
     for piece, holding in zip(reversed(pieces), reversed(holdings), strict=True):
         kept, working = costs[piece]
         gathered = 2 * holding.gathered if zero == 3 and piece.is_block else 0
-        arriving = holding.whole_gradients + holding.local_gradients
         if piece is step.anatomy.end:
-            yield weights, gradients + arriving, total.moments, activations, buffers + _loss_bytes(step)
+            yield weights, gradients, total.moments, activations, buffers + _loss_bytes(step)
+        # The embedding's gradient is whole for a moment, before it is added to the sum.
+        working += (holding.whole_gradients + holding.local_gradients) * (has_gradients and piece is pieces[0])
         yield weights + gathered, gradients, total.moments, activations + working, buffers + in_reduction
         activations -= kept
         gradients += holding.local_gradients * (not has_gradients)
@@ -170,6 +173,11 @@ def _activations(step: Step, piece: Piece) -> tuple[float, float]:
     """What one micro-batch keeps in this piece, and what its backward needs on top."""
     size, tp = step.anatomy.dtype.itemsize, step.layout.tp
     kept, working = step.rows * (piece.kept.whole + piece.kept.split / tp), 2 * step.rows * piece.kept.widest / tp
+    if piece is step.anatomy.end:
+        # The fused loss finds the head's gradient in forward, in fp32.
+        holding = step.holding(piece)
+        head = holding.whole_gradients + holding.local_gradients
+        kept, working = kept + head, working + head * size / 4 * (size < 4)
     if (experts := piece.experts) is not None:
         rows, choices = step.expert_rows(experts)
         kept += rows * experts.hidden * size * (step.layout.ep * tp > 1) + choices * (

@@ -12,9 +12,11 @@ from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
 from sennit.plan.memory import Memory, Step, peak
 from sennit.plan.task import MOST_RANKS, USABLE, Task, show_bytes
-from sennit.plan.timing import bubble, cost
+from sennit.plan.timing import bubble, costs
 
 CHOSEN = ("ep", "tp", "pp", "zero", "recompute", "micro_batch")
+MOST_TOKENS = 2**15
+"""A larger micro-batch is no faster."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ def _steps(anatomy: Anatomy, task: Task, options: Options, leanest: bool = False
                 continue
             share = -(-task.batch // layout.dp)
             sizes = {-(-share // 2**halvings) for halvings in range(share.bit_length() + 1)}
+            sizes = {rows for rows in sizes if rows == 1 or rows * task.seq_len <= MOST_TOKENS}
             if options.micro_batch or anatomy.couples_rows or leanest:
                 sizes = {options.micro_batch or 1}
             for zero, recompute, rows in itertools.product((1, 2, 3), (False, True)[: 1 + bool(anatomy.blocks)], sizes):
@@ -86,15 +89,12 @@ def _steps(anatomy: Anatomy, task: Task, options: Options, leanest: bool = False
 
 
 def _fullest(step: Step) -> Memory:
-    # Of middle stages that hold the same, the earliest has most micro-batches waiting.
     ranks = step.anatomy.ranks(step.options)
-    stages = {tuple(pieces): stage for stage, pieces in reversed(list(enumerate(ranks)))}
-    return max((peak(step, ranks[stage], stage) for stage in stages.values()), key=sum)
+    return max((peak(step, ranks[stage], stage) for stage in step.anatomy.kinds_of_ranks(step.options)), key=sum)
 
 
 def _timed(step: Step, memory: Memory) -> Estimate:
-    costs = [cost(step, list(pieces)) for pieces in set(map(tuple, step.anatomy.ranks(step.options)))]
-    inside, between, in_passes, once = map(max, zip(*costs, strict=True))
+    inside, between, in_passes, once = map(max, zip(*costs(step), strict=True))
     return Estimate(step, memory, inside, between, bubble(step), in_passes / (1 - bubble(step)) + once)
 
 

@@ -24,24 +24,28 @@ def bubble(step: Step) -> float:
     return idle / (idle + step.passes)
 
 
-def cost(step: Step, pieces: list[Piece]) -> Cost:
-    speeds, totals = step.task.speeds, [0.0] * 4
-    sent, once, seconds = Counter[str](), Counter[str](), 0.0
-    for piece, count in Counter(pieces).items():
-        seconds += count * _compute_seconds(step, piece)
-        for total, own in zip((sent, once), _traffic(step, piece), strict=True):
-            total.update({axis: count * size for axis, size in own.items()})
-        # AdamW reads and writes about four times the bytes of its moments.
-        totals[3] += count * 4 * step.holding(piece).moments / (speeds.memory * 1e9)
-    sent["pp"] = step.hidden_bytes * min(2, step.options.pp - 1) * step.options.stages // step.options.pp
-    totals[2] = step.passes * seconds
-    for place, times, by_axis in ((2, step.passes, sent), (3, 1, once)):
-        for axis, size in by_axis.items():
-            between = times * size * _share_between_hosts(step.layout, axis, step.task.ranks_per_host)
-            inside = times * size - between
-            totals[0], totals[1] = totals[0] + inside, totals[1] + between
-            totals[place] += max(inside / speeds.link, between / speeds.network) / 1e9
-    return Cost(*totals)
+def costs(step: Step) -> list[Cost]:
+    """One for each kind of stage."""
+    stages = step.anatomy.kinds_of_ranks(step.options).values()
+    of_piece = {piece: _piece_cost(step, piece) for piece in {piece for counts in stages for piece in counts}}
+    passed_on = step.hidden_bytes * min(2, step.options.pp - 1) * step.options.stages // step.options.pp
+    pipeline = _sending(step, "pp", passed_on, 0)
+    parts = ([[count * value for value in of_piece[piece]] for piece, count in counts.items()] for counts in stages)
+    return [Cost(*map(sum, zip(pipeline, *pieces, strict=True))) for pieces in parts]
+
+
+def _piece_cost(step: Step, piece: Piece) -> Cost:
+    # AdamW reads and writes about four times the bytes of its moments.
+    update = 4 * step.holding(piece).moments / (step.task.speeds.memory * 1e9)
+    sent = (_sending(step, axis, *sizes) for axis, sizes in _traffic(step, piece).items() if any(sizes))
+    return Cost(*map(sum, zip((0, 0, step.passes * _compute_seconds(step, piece), update), *sent, strict=True)))
+
+
+def _sending(step: Step, axis: str, in_each_pass: float, once: float) -> Cost:
+    share, speeds = _share_between_hosts(step.layout, axis, step.task.ranks_per_host), step.task.speeds
+    seconds_a_byte, in_passes = max((1 - share) / speeds.link, share / speeds.network) / 1e9, step.passes * in_each_pass
+    total = in_passes + once
+    return Cost(total * (1 - share), total * share, in_passes * seconds_a_byte, once * seconds_a_byte)
 
 
 def _compute_seconds(step: Step, piece: Piece) -> float:
@@ -53,7 +57,7 @@ def _compute_seconds(step: Step, piece: Piece) -> float:
             sizes[weight in anatomy.in_experts, weight.trainable] += anatomy.part(weight, layout).region.shape.numel()
     each_expert = 0.0
     if piece.experts is not None:
-        each_expert = step.expert_rows(piece.experts)[1] / -(-piece.experts.count // layout.ep)
+        each_expert = step.expert_rows(piece.experts)[1] / -(-piece.experts.number // layout.ep)
     # Causal attention, as wide as the hidden state.
     operations = 2 * (forwards + 2) * step.tokens * step.task.seq_len * anatomy.hidden / layout.tp * piece.is_block
     moved = 0.0
@@ -63,28 +67,26 @@ def _compute_seconds(step: Step, piece: Piece) -> float:
     return max(operations / (speeds.tflops * 1e12) + moved / (speeds.memory * 1e9), speeds.least_block_seconds)
 
 
-def _traffic(step: Step, piece: Piece) -> tuple[Counter[str], Counter[str]]:
+def _traffic(step: Step, piece: Piece) -> dict[str, tuple[float, float]]:
     """The bytes sent along each axis: in each pass, and once in a step."""
     layout, zero, holding = step.layout, step.options.zero, step.holding(piece)
-    each, once = Counter[str](), Counter[str]()
     trips = 3 if step.options.recompute and piece.is_block else 2
-
-    def leaving(axis: str, size: float) -> int:
-        return round(size * (1 - 1 / layout.size(axis)))
-
+    # A sum sends twice what a gather does. The embedding and the head each have one.
+    summed = 2 * step.hidden_bytes * (trips * piece.split_modules if piece.is_block else 1)
+    moved: dict[str, tuple[float, float]] = {"tp": (summed, 0)}
+    if piece.experts is not None:
+        row_bytes = piece.experts.hidden * step.anatomy.dtype.itemsize
+        moved["tp"] = summed + trips * step.tokens * row_bytes, 0
+        moved["ep"] = 2 * trips * step.expert_rows(piece.experts)[0] * row_bytes, 0
     for axis, gathered, gradients in (
         ("replica", holding.gathered_experts, holding.whole_expert_gradients),
         ("dp", holding.gathered - holding.gathered_experts, holding.whole_gradients - holding.whole_expert_gradients),
     ):
-        (each if zero == 3 else once)[axis] += leaving(axis, gathered * (0, 1, 1, 2)[zero])
-        (each if zero >= 2 else once)[axis] += leaving(axis, gradients * (1 if zero else 2))
-    # A sum sends twice what a gather does. The embedding and the head each have one.
-    each["tp"] = leaving("tp", 2 * step.hidden_bytes * (trips * piece.split_modules if piece.is_block else 1))
-    if piece.experts is not None:
-        row_bytes = piece.experts.hidden * step.anatomy.dtype.itemsize
-        each["tp"] += leaving("tp", trips * step.tokens * row_bytes)
-        each["ep"] = leaving("ep", 2 * trips * step.expert_rows(piece.experts)[0] * row_bytes)
-    return each, once
+        by_stage = (0, 2 * gradients), (0, gathered + gradients), (gradients, gathered), (2 * gathered + gradients, 0)
+        moved[axis] = by_stage[zero]
+    # A rank's own share stays where it is.
+    leaving = {axis: 1 - 1 / layout.size(axis) for axis in moved}
+    return {axis: (each * leaving[axis], once * leaving[axis]) for axis, (each, once) in moved.items()}
 
 
 @lru_cache(4096)

@@ -23,7 +23,7 @@ log = logging.getLogger("sennit")
 
 def fit(job: Job, model: Any, micro_batch: int | None, world: World) -> Job:
     """The job with its layout settled. Rank 0 decides for all."""
-    options = Options(**job.options.keywords(world.device.type) | {"micro_batch": micro_batch})
+    options = replace(Options(**job.options.keywords(world.device.type)), micro_batch=micro_batch)
     choice: dict[str, Any] = {"micro_batch": micro_batch}
     with world.together():
         if world.rank == 0:
