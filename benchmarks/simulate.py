@@ -1,0 +1,130 @@
+"""A simulation: one rank's step of DeepSeek-V3, in the plan's first layout for 1,024 ranks of 80 GiB.
+
+The real engine runs, on PyTorch's fake process group and fake tensors. These have shapes and no values, so whatever the
+engine would read from a value is supplied here: routing is even, and the gradient's norm is 1.
+
+Run `python benchmarks/simulate.py`. It exits with 1 if the rank's state differs from the plan's by more than 1%.
+"""
+
+import argparse
+import itertools
+import sys
+import time
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import sennit
+from sennit.engine.batch import take_rows
+from sennit.moe.dispatch import Trip
+from sennit.options import Options
+from sennit.pipeline.schedule import Scheduler
+from sennit.plan.anatomy import Anatomy
+from sennit.plan.listing import layout_flags
+from sennit.plan.memory import Step
+from sennit.plan.search import best_layouts
+from sennit.plan.task import Speeds, Task
+from sennit.world import Group, World
+from sennit.zero.storage import Storage
+
+RANKS, BATCH, LENGTH = 1024, 4096, 2048
+
+
+def even_trip(step: Step, choices: torch.Tensor, placement: Any, group: Any) -> Trip:
+    arriving, routed = step.expert_rows(step.anatomy.blocks[-1].experts)
+    sizes = [round(arriving / group.size)] * group.size
+    sent, slots = choices.new_empty(sum(sizes)), choices.new_empty(sum(sizes), choices.shape[1], dtype=torch.int32)
+    return Trip(group, len(choices), sent, sizes, sizes, slots, round(routed))
+
+
+def within(context: Any, function: Any) -> Any:
+    def run(*arguments: Any) -> Any:
+        with context():
+            return function(*arguments)
+
+    return run
+
+
+def stand_ins(step: Step, fake: FakeTensorMode) -> dict[str, Any]:
+    """All that is replaced, by its path."""
+    places, forward = itertools.count(), Scheduler._forward
+
+    def sums(_: Any, survey: torch.Tensor, *others: torch.Tensor) -> list[Any]:
+        return [mock.Mock(tolist=lambda: [1.0] * len(survey)), *others]
+
+    return {
+        # Weights get no memory, and no values.
+        "sennit.zero.storage.Storage.__init__": within(lambda: fake, Storage.__init__),
+        "sennit.zero.storage.Storage._mesh": within(unset_fake_temporarily, Storage._mesh),
+        "sennit.engine.loading.Loader.fill": lambda *_: None,
+        # All other ranks agree with this one.
+        "sennit.world.World.join": lambda: World(torch.device("cpu"), Group.of(None), Group.of(None)),
+        "sennit.world.World.together": lambda _: nullcontext(),
+        "sennit.world.World.gather_objects": lambda world, value: [value] * world.size,
+        "sennit.engine.batch.Cutter.agree": lambda _, batch, local: take_rows(batch, 0, 1),
+        "torch.distributed.pipelining.PipelineStage._warmup_backward_result": lambda *_, **__: torch.tensor([1]),
+        # Numbers that the host would read from tensors.
+        "sennit.moe.dispatch.Trip.plan": partial(even_trip, step),
+        "sennit.pipeline.schedule.Scheduler._forward": lambda *received, place: forward(*received, place=next(places)),
+        "sennit.zero.update._squared_norm": lambda _: 1.0,
+        "sennit.engine.engine.Engine._sum": sums,
+        "sennit.engine.engine.Engine._report": lambda *_: None,
+        # The experts take the path that they take on a GPU.
+        "sennit.kernels.grouped.supports": lambda *_: True,
+    }
+
+
+def state_bytes(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    """The distinct storages of the weights, their gradients and AdamW's moments."""
+    masters = [master for group in optimizer.param_groups for master in group["params"]]
+    tensors = [*model.state_dict().values(), *masters, *(master.grad for master in masters if master.grad is not None)]
+    tensors += [value for state in optimizer.state.values() for value in state.values() if value.ndim]
+    storages = [(each.to_local() if isinstance(each, DTensor) else each).untyped_storage() for each in tensors]
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+def simulate(step: Step, config: Any, rank: int) -> int:
+    """The state's bytes as the optimizer ends its step."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=step.task.ranks)
+    fake, model, seen = FakeTensorMode(allow_non_fake_inputs=True), sennit.open_model(config), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.register_step_post_hook(lambda *_: seen.append(state_bytes(model, optimizer)))
+    with ExitStack() as patches:
+        for path, stand_in in stand_ins(step, fake).items():
+            patches.enter_context(mock.patch(path, stand_in))
+        engine = sennit.parallelize(
+            model, optimizer, count_fn=lambda batch: batch["labels"].numel(), **vars(step.options)
+        )
+        with fake:
+            ids = torch.zeros(step.task.batch, step.task.seq_len, dtype=torch.int64)
+            engine.step({"input_ids": ids, "labels": ids})
+    return seen[0]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stage", type=int, default=1, help="the pipeline's stage, whose first rank is simulated")
+    arguments = parser.parse_args()
+    # This class's defaults are DeepSeek-V3's config.
+    config, options = transformers.DeepseekV3Config(), Options(precision="bf16")
+    task = Task(RANKS, 8, 80 * 2**30, BATCH, LENGTH, "cuda", Speeds.usual("cuda", "bf16"))
+    (best,) = best_layouts(Anatomy(sennit.open_model(config), task, options, torch.bfloat16), task, options, 1)
+    step, start = best.step, time.perf_counter()
+    rank = step.layout.groups("pp")[0][arguments.stage]
+    planned = sum(step.holding(piece).state for piece in step.anatomy.ranks(step.options)[arguments.stage])
+    print(f"Rank {rank} of {RANKS:,}, with {layout_flags(best)}: {step.passes} micro-batches", flush=True)
+    traced = simulate(step, config, rank)
+    print(f"State: {traced:,} bytes traced, {planned:,} planned. It took {time.perf_counter() - start:.0f} seconds.")
+    return int(abs(traced / planned - 1) > 0.01)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
