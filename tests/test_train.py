@@ -188,6 +188,7 @@ def test_a_second_demo_gets_a_folder_of_its_own(tmp_path, monkeypatch, capsys):
     assert main(["demo", "--steps", "2"]) == 0
     assert PROMPT in capsys.readouterr().out
     assert column(Path("runs/demo-2"), "step") == [1, 2]
+    assert "after step 2" in Path("runs/demo-2/report.html").read_text()
     assert Path("runs/demo/metrics.jsonl").read_text() == "earlier"
 
 

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sennit.train.demo import reference_text
@@ -49,6 +51,24 @@ def test_fine_tuning_lowers_the_loss_by_a_tenth(layout, original_loss, tmp_path)
     tuned_loss = stock_loss(fine_tune(tmp_path, *RECIPE, *layout.split()))
     print(f"Loss under stock transformers: {original_loss:.3f} before, {tuned_loss:.3f} after")
     assert tuned_loss <= 0.9 * original_loss
+
+
+def test_adapters_on_all_layers_learn_in_bf16(tmp_path):
+    recipe = "--steps 6 --batch 2 --seq-len 64 --lr 5e-4 --lora-rank 8 --precision bf16 --nproc 2 --ep 2"
+    export = fine_tune(tmp_path, *recipe.split())
+    shutil.rmtree(export.parent / "checkpoints")
+    moved = [
+        name for name, b in load_file(export / "adapter_model.safetensors").items() if "lora_B" in name and b.any()
+    ]
+    assert sum("experts" in name for name in moved) == 24 * 2 and sum("self_attn" in name for name in moved) == 24 * 4
+    model = AutoPeftModelForCausalLM.from_pretrained(export, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(export)(TEXT, return_tensors="pt").input_ids[:, :512].view(8, 64)
+    with torch.no_grad():
+        after = model(ids, labels=ids).loss.item()
+        with model.disable_adapter():
+            before = model(ids, labels=ids).loss.item()
+    print(f"Loss under stock peft: {before:.3f} without the adapter, {after:.3f} with it")
+    assert after < 0.9 * before
 
 
 def short_runs_losses(folder, degree):
