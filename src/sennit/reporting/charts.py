@@ -38,7 +38,7 @@ def draw(history: History) -> list[Chart]:
 
 def _plots(history: History) -> Iterator[tuple[str, str, Callable[[Any], None]]]:
     series, spans = history.series, history.spans
-    yield "Loss", "For each label token. Red is held out.", partial(_loss, history)
+    yield "Loss", "For each label token." + " Red is held out." * bool(series["held_out_loss"]), partial(_loss, history)
     yield "Gradient norm", "Before clipping.", partial(_line, series["grad_norm"], reduce=np.max)
     yield "Speed", "Tokens a second, over all ranks.", partial(_line, series["tokens_per_second"])
     if spans:
@@ -52,7 +52,7 @@ def _plots(history: History) -> Iterator[tuple[str, str, Callable[[Any], None]]]
         yield "Idle experts", caption, partial(_idle, dict(zip(steps, idle, strict=True)))
         yield "Dropped tokens", "The share of choices that a capacity turned away.", partial(_share, series["dropped"])
     if series["busiest_rank"]:
-        caption = "The busiest rank's tokens over the mean, averaged over the layers."
+        caption = "The busiest rank's tokens in a layer, over the mean."
         yield "Balance of the ranks", caption, partial(_line, series["busiest_rank"], least=1)
     if any(history.seconds.get(phase) for phase in PHASES):
         yield "Where the time goes", "The mean over the ranks and the whole run.", partial(_phases, history.seconds)
@@ -108,6 +108,6 @@ def _heat_map(axes: Any, grid: np.ndarray, across: str, ends: tuple[float, float
 
 def _phases(seconds: Mapping[str, float], axes: Any) -> None:
     values = np.array([seconds.get(phase, 0) for phase in PHASES])
-    axes.bar_label(axes.barh(PHASES, values, color=BLUE), [f" {share:.0%}" for share in values / values.sum()])
+    axes.bar_label(axes.barh(PHASES, values, color=BLUE), [f"{x:.0%}" for x in values / values.sum()], padding=4)
     axes.set(xlabel="seconds", xmargin=0.12)
     axes.invert_yaxis()

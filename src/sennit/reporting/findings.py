@@ -44,7 +44,7 @@ def _routing(history: History) -> Iterator[Finding]:
         yield Finding(f"{text} {len(load)} experts get nine tenths of the tokens or more.", BALANCING)
     if idle := {layer: count for layer, load in others.items() if (count := int((load < IDLE).sum()))}:
         text = f"Idle experts: {sum(idle.values())}, in MoE layer {_listed(list(idle))}. They hardly learn."
-        yield Finding(text, f"On narrow data that can be right. Otherwise: {BALANCING}")
+        yield Finding(text, "On narrow data that can be right. Otherwise use --balance layer, or raise its weight.")
     if others:
         layer, load = max(others.items(), key=lambda pair: pair[1].max())
         text = f"The busiest expert gets {load.max():.1f} times an even share, in MoE layer {layer}."
