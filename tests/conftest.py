@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,16 @@ def pytest_configure(config):
     if config.getoption("markexpr") != "gpu":
         # These tests start more ranks than a machine has GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if sweep := item.get_closest_marker("sweep"):
+            if seen[item.function] % sweep.args[0]:
+                item.add_marker("slow")
+            seen[item.function] += 1
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -42,6 +42,7 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
 @pytest.mark.parametrize("balance", MODES)
+@pytest.mark.sweep(3)
 def test_an_own_model(balance, ranks, layout):
     assert_equal_to_one_process(OwnModel, ranks, balance, 1 if balance == "layer" else 5, **layout)
 

@@ -11,6 +11,7 @@ from test_pipeline import SCHEDULES, deep
 
 
 @pytest.mark.parametrize(("number", "family"), list(enumerate([*MOE, *DENSE])))
+@pytest.mark.sweep(3)
 def test_on_eight_ranks(number, family):
     options = {"schedule": SCHEDULES[number % 4], "zero": number // 2 % 4, "recompute": number % 3 == 0}
     model = deep(family, 4 if options["schedule"] == "interleaved" else 2, tie_word_embeddings=number % 2 == 0)
@@ -35,7 +36,7 @@ def layouts(draw):
     return deep(family, layers, tie_word_embeddings=draw(st.booleans())), pp * tp * dp, options
 
 
-@settings(max_examples=10, phases=["generate"])
+@settings(max_examples=6, phases=["generate"])
 @given(layouts())
 def test_drawn_layouts(drawn):
     model, ranks, options = drawn

@@ -91,6 +91,7 @@ def test_a_rank_that_lives_but_is_stuck_is_named_with_its_place():
         on_ranks(get_stuck_on_rank_one, 3)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_after_a_death_and_saves_on_sigterm(inputs, tmp_path):
     out, log = tmp_path / "run", tmp_path / "log"
     arguments = command(inputs, out, *ENDLESS, "--save-every", "2")

@@ -23,6 +23,7 @@ def test_the_families_come_from_the_installed_transformers():
 
 
 @pytest.mark.parametrize("family", SAMPLE)
+@pytest.mark.sweep(2)
 def test_equal_under_all_kinds(family):
     verdict = sennit.verify(sample_config(family), nproc=4, ep=2, tp=2, pp=2)
     assert verdict, str(verdict)

@@ -31,6 +31,7 @@ def each_stage(make_model, ep):
 
 @pytest.mark.parametrize(("ranks", "ep"), LAYOUTS)
 @pytest.mark.parametrize("family", MOE)
+@pytest.mark.sweep(5)
 def test_each_zero_stage_equals_one_process(family, ranks, ep):
     expected = train_reference(family_model(family), awkward_batches(), {"micro_batch": 2, "clip": 0.5})
     assert expected[0].grad_norm > 0.5, "clipping must bite"
@@ -41,6 +42,7 @@ def test_each_zero_stage_equals_one_process(family, ranks, ep):
 
 @pytest.mark.parametrize("balanced", [False, True])
 @pytest.mark.parametrize("family", MOE)
+@pytest.mark.sweep(3)
 def test_defaults(family, balanced):
     assert_parity(family_model(family) if balanced else partial(tiny_model, family), 2 + balanced, ep=2 - balanced)
 

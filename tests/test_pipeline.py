@@ -24,12 +24,14 @@ def deep(family, layers=4, **overrides):
 
 @pytest.mark.parametrize("pp", [2, 3, 4])
 @pytest.mark.parametrize("family", [*MOE, *DENSE])
+@pytest.mark.sweep(4)
 def test_stages_alone(family, pp):
     assert_parity(deep(family, tie_word_embeddings=pp != 3), pp, pp=pp, clip=0.5)
 
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.sweep(5)
 def test_each_schedule_under_each_zero_stage(schedule, zero):
     options = {"pp": 2, "ep": 1 + zero % 2, "zero": zero, "schedule": schedule, "recompute": zero in (1, 2)}
     assert_parity(deep("mixtral", 5, tie_word_embeddings=True), 4, clip=0.5, **options)

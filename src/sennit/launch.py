@@ -1,5 +1,6 @@
 """Runs a function on several ranks of one machine, and brings back its results or its first error."""
 
+import gc
 import math
 import multiprocessing
 import multiprocessing.connection
@@ -146,6 +147,8 @@ def _describe_exit(code: int) -> str:
 
 def _rank_main(rank: int, nproc: int, folder: Path, environment: dict[str, str]) -> None:
     global _error_file
+    # A collection would walk all that the server has imported, and so copy its memory into each rank.
+    gc.freeze()
     _error_file = folder / f"error-{rank}"
     # Ctrl-C reaches the whole process group. The parent acts on it, for all.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
