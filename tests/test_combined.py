@@ -36,7 +36,7 @@ def layouts(draw):
     return deep(family, layers, tie_word_embeddings=draw(st.booleans())), pp * tp * dp, options
 
 
-@settings(max_examples=6, phases=["generate"])
+@settings(max_examples=10, phases=["generate"])
 @given(layouts())
 def test_drawn_layouts(drawn):
     model, ranks, options = drawn

@@ -16,6 +16,8 @@ import sennit
 from families import ragged_batch, tiny_model
 from harness import on_ranks
 from parity import train_engine, train_reference
+from sennit.hf.families import sample_config
+from sennit.hf.shrink import seeded_model, shrink
 from sennit.zero.update import LossScale
 
 TOLERANCE = {"bf16": 8 * 2**-8, "fp16": 8 * 2**-11}
@@ -70,3 +72,15 @@ def test_the_loss_scale_halves_on_overflow_and_doubles_after_good_steps():
         scale.adapt(overflowed)
         values.append(scale.value)
     assert values == [8, 4, 4, 8, 8]
+
+
+def bf16_loss(config, batch, options):
+    model = seeded_model(config)
+    return sennit.parallelize(model, reference.sgd(model), precision="bf16", **options).step(batch).loss
+
+
+@pytest.mark.parametrize("family", ["minimax", "inkling2_text"])
+def test_families_that_need_rounded_buffers_or_an_fp32_router(family):
+    config, batch = shrink(sample_config(family), ep=2, tp=2, layers=2), ragged_batch(2, 9)
+    expected, _ = reference.backward(seeded_model(config), batch)
+    assert on_ranks(bf16_loss, 4, config, batch, {"pp": 2, "zero": 3})[0] == pytest.approx(expected, rel=0.02)

@@ -26,7 +26,9 @@ class Weight:
     region: Region
     """The part that this rank stores."""
     keeps_digits: bool = False
-    """Whether it is whole and fp32 in every layout, precision and export, as a router's selection bias must be."""
+    """Whether ZeRO leaves it whole, and it is fp32 in a pass and in an export, as a router's selection bias must be."""
+    is_rounded_buffer: bool = False
+    """Whether the model sees it in the type of a pass, as it sees parameters."""
     held: bool = True
     owned: bool = True
     """Of the ranks that store an element, exactly one owns it: it counts in the norm, and is exported, from there."""
@@ -40,6 +42,9 @@ class Weight:
     @property
     def name(self) -> str:
         return self.names[0]
+
+    def type_in_pass(self, dtype: torch.dtype, otherwise: torch.dtype) -> torch.dtype:
+        return dtype if (self.is_parameter or self.is_rounded_buffer) and not self.keeps_digits else otherwise
 
     @property
     def installed(self) -> torch.Tensor:

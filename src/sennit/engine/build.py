@@ -26,6 +26,7 @@ from sennit.engine.task import CountFunction, LossFunction, Task
 from sennit.errors import ModelError, OptionError
 from sennit.hf import traits
 from sennit.hf.lora import adopt
+from sennit.hf.precision import mark_exceptions
 from sennit.kernels.grouped import require_triton
 from sennit.kernels.products import tune_linear_layers
 from sennit.layout import Layout
@@ -80,6 +81,7 @@ def parallelize(
     if (settings.recompute or settings.compile) and not blocks:
         asked = "recompute" if settings.recompute else "compile"
         raise ModelError(f"{asked}=True, but the model has no blocks. Keep its layers in an nn.ModuleList.")
+    mark_exceptions(model, weights, DTYPES[settings.precision])
     balancing = Balancing(model, weights, settings)
     splits = plan_splits(model, settings.tp, tp_plan)
     task, loader, skeleton = Task(model, loss_fn, count_fn), Loader(model, weights, adoption.fresh), skeleton_of(model)

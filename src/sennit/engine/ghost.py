@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sennit.hf import traits
+from sennit.hf import precision, traits
 from sennit.moe.sharded import find_experts
 
 aten = torch.ops.aten
@@ -24,14 +24,14 @@ SAME_FOR_A_PART = {
 
 def ghost_of(skeleton: nn.Module, device: torch.device, dtype: torch.dtype = torch.float32) -> nn.Module:
     """Each parameter is one zero, expanded to its shape. The experts hand their input on."""
-    values: dict[int, Any] = {
-        id(parameter): nn.Parameter(
-            torch.zeros((), dtype=dtype, device=device).expand(parameter.shape), parameter.requires_grad
-        )
-        for parameter in skeleton.parameters()
-    }
+    values: dict[int, Any] = {}
+    exceptions = precision.exceptions(skeleton, dtype)
+    for parameter in skeleton.parameters():
+        zero = torch.zeros((), dtype=torch.float32 if parameter in exceptions else dtype, device=device)
+        values[id(parameter)] = nn.Parameter(zero.expand(parameter.shape), parameter.requires_grad)
     for buffer in skeleton.buffers():
-        values[id(buffer)] = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device, copy=True)
+        value = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device, copy=True)
+        values[id(buffer)] = value.to(dtype) if buffer in exceptions else value
     ghost = copy.deepcopy(skeleton, values)
     for experts in find_experts(ghost).values():
         experts.forward = lambda hidden_states, *_, **__: hidden_states.clone()

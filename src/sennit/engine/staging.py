@@ -20,6 +20,7 @@ from sennit.pipeline.trace import Flow, Inside, trace, without_values
 from sennit.pipeline.visit import StageVisit, placeholder
 from sennit.weights import Weight
 from sennit.world import World
+from sennit.zero.storage import master_dtype
 
 HOST = torch.device("cpu")
 
@@ -148,7 +149,7 @@ class Staging:
         """Code before the stage's first block still runs, so the weights that it reads keep their shapes."""
         for weight in (weight for weight in weights if not weight.held):
             shape = (0,) if all(map(self._stages_around, weight.names)) else weight.region.shape
-            like = torch.empty(shape, dtype=dtype if weight.is_parameter else weight.dtype, device="meta")
+            like = torch.empty(shape, dtype=weight.type_in_pass(dtype, master_dtype(weight, dtype)), device="meta")
             values = placeholder(like, device)
             weight.install(nn.Parameter(values, requires_grad=False) if weight.is_parameter else values)
 

@@ -37,7 +37,8 @@ def add_lora(model: Any, rank: int, alpha: float | None = None) -> Any:
         f"{path}.{name}": child
         for path, owner in owners.items()
         for name, child in owner.named_children()
-        if is_linear(child)
+        # A subclass with a forward of its own may not be one product, as DeepSeek-V4's grouped layer is not.
+        if is_linear(child) and (output_dim(child) or type(child).forward is nn.Linear.forward)
     }
     stacks = [f"{path}.{name}" for path, layer in experts.items() for name in EXPERT_MATRICES if hasattr(layer, name)]
     if not linears and not stacks:

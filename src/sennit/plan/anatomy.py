@@ -14,6 +14,7 @@ from sennit.engine.staging import Staging, Survey
 from sennit.engine.structure import check_model, find_block_lists
 from sennit.errors import ModelError
 from sennit.hf.lora import adopt
+from sennit.hf.precision import mark_exceptions
 from sennit.layout import Layout, even_share
 from sennit.moe.sharded import find_experts
 from sennit.options import Options
@@ -55,6 +56,7 @@ class Anatomy:
         model: Any = adopt(given).model
         self.model, self.dtype = model, DTYPES[options.precision]
         self._weights = weights = list_weights(model)
+        mark_exceptions(model, weights, self.dtype)
         self.couples_rows = Balancing(model, weights, options).couples_rows
         for weight in (weight for weight in weights if weight.is_parameter):
             weight.dtype = stored

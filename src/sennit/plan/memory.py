@@ -105,7 +105,7 @@ class Step:
                 total["whole_expert_gradients"] += 4 * size * ranks * trains * is_expert
                 total["reduced_gradients"] += 4 * size * trains
             else:
-                has_copy = master != dtype and weight.is_parameter and not weight.keeps_digits
+                has_copy = weight.type_in_pass(dtype, master) != master
                 total["stored"] += size * dtype.itemsize * has_copy
                 total["lasting_gradients" if is_expert else "local_gradients"] += 4 * size * trains
             total["stored"] += size * master.itemsize

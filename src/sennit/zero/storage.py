@@ -66,7 +66,7 @@ class Storage:
 
     def _keep_local(self, weight: Weight) -> None:
         stored = master_dtype(weight, self._dtype)
-        dtype = self._dtype if weight.is_parameter and not weight.keeps_digits else stored
+        dtype = weight.type_in_pass(self._dtype, stored)
         self.stores[weight] = LocalStore(weight, self._device, stored, dtype)
         weight.is_copied_over(weight.replicas, summed=True)
 
