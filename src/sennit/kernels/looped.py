@@ -40,7 +40,7 @@ def _blocks(routes: Routes, shares: torch.Tensor, stacks: Stacks) -> Iterator[Bl
         for part in range(parts):
             start, stop = (begin + (end - begin) * edge // parts for edge in (part, part + 1))
             filling = (start - stop) % step if stop - start > step else 0
-            weights = F.pad(shares[start:stop], (0, 0, 0, filling))
+            weights = F.pad(shares[start:stop], (0, 0, 0, filling)) if filling else shares[start:stop]
             yield Block(expert, slice(start, stop), stop - start, tokens[start : stop + filling], weights)
         begin = end
 

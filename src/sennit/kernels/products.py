@@ -36,9 +36,10 @@ def _is_widened(weight: Tensor) -> bool:
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    if not is_tuned(right) or len(left) < ROW_STEP:
+        return False
     # On a matrix with gaps between its rows, oneDNN falls back to a loop that is a thousand times slower.
-    is_dense = all(matrix.is_contiguous() or matrix.T.is_contiguous() for matrix in (left, right))
-    return is_dense and len(left) >= ROW_STEP and is_tuned(right)
+    return all(matrix.is_contiguous() or matrix.T.is_contiguous() for matrix in (left, right))
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
