@@ -81,6 +81,7 @@ def train_unbroken(make_model, options):
         (OwnModel, {"balance": "bias"}, (4, {"ep": 4}), (4, {"ep": 2, "pp": 2, "zero": 3})),
     ],
 )
+@pytest.mark.sweep(3)
 def test_saved_in_one_layout_and_loaded_in_another(tmp_path, make_model, objective, saved, loaded):
     before = on_ranks(train_and_save, saved[0], make_model, tmp_path, saved[1] | objective)[0]
     after, steps = on_ranks(load_and_train, loaded[0], make_model, tmp_path, loaded[1] | objective)[0]
@@ -112,6 +113,7 @@ def resume_with_dropout(folder, options):
 
 
 @pytest.mark.parametrize("options", [{"ep": 2, "pp": 2}, {"tp": 2, "zero": 3, "precision": "fp16"}])
+@pytest.mark.sweep(2)
 def test_a_run_resumed_from_a_background_save_is_bit_equal(tmp_path, options):
     on_ranks(resume_with_dropout, 4, tmp_path, options)
 
@@ -225,6 +227,7 @@ def save_and_export(make_model, folder):
 
 
 @pytest.mark.parametrize("make_model", [TIED, partial(tiny_model, "deepseek_v3"), OwnModel])
+@pytest.mark.sweep(2)
 def test_one_process_exports_what_the_engine_would(tmp_path, make_model):
     on_ranks(save_and_export, 4, make_model, tmp_path)
     export_checkpoint(tmp_path / "checkpoints", tmp_path / "later", "bf16")

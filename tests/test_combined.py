@@ -11,7 +11,7 @@ from test_pipeline import SCHEDULES, deep
 
 
 @pytest.mark.parametrize(("number", "family"), list(enumerate([*MOE, *DENSE])))
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(7)
 def test_on_eight_ranks(number, family):
     options = {"schedule": SCHEDULES[number % 4], "zero": number // 2 % 4, "recompute": number % 3 == 0}
     model = deep(family, 4 if options["schedule"] == "interleaved" else 2, tie_word_embeddings=number % 2 == 0)
@@ -36,8 +36,11 @@ def layouts(draw):
     return deep(family, layers, tie_word_embeddings=draw(st.booleans())), pp * tp * dp, options
 
 
-@settings(max_examples=10, phases=["generate"])
-@given(layouts())
-def test_drawn_layouts(drawn):
+def assert_layout_equal(drawn):
     model, ranks, options = drawn
     assert_parity(model, ranks, clip=0.5, **options)
+
+
+@pytest.mark.parametrize("examples", [3, pytest.param(10, marks=pytest.mark.slow)])
+def test_drawn_layouts(examples):
+    settings(max_examples=examples, phases=["generate"])(given(layouts())(assert_layout_equal))()

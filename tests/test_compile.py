@@ -11,6 +11,7 @@ from sennit.engine.compiling import dense_parts
 from test_pipeline import deep
 
 
+@pytest.mark.slow
 def test_compiled_blocks_equal_one_process():
     batches = [ragged_batch(2, 9, seed=1), ragged_batch(2, 6, seed=2)]
     assert_compiled_parity(deep("mixtral", 2), 2, batches, ep=2, zero=3, recompute=True)

@@ -81,6 +81,7 @@ def with_engine(make_model, make_optimizer, batches, options):
 
 @pytest.mark.parametrize(("shifts", "micro_batch"), [(False, None), (True, 1)])
 @pytest.mark.parametrize("zero", range(4))
+@pytest.mark.sweep(3)
 def test_own_module_with_scalar_rare_and_unused_parameters(zero, shifts, micro_batch):
     make_model, options = partial(OwnModel, shifts), {"zero": zero, "micro_batch": micro_batch, "clip": 0.1}
     expected = in_one_process(make_model, batches=own_batches(), clip=0.1, run=own_backward)
@@ -204,6 +205,7 @@ def each_optimizer(zero, earlier_steps):
 
 
 @pytest.mark.parametrize(("zero", "earlier_steps"), [(1, 0), (3, 2)])
+@pytest.mark.sweep(2)
 def test_element_wise_optimizers_fresh_and_with_state(zero, earlier_steps):
     for name, weights in on_ranks(each_optimizer, 2, zero, earlier_steps)[-1].items():
         expected = reference.train(*warmed_up(name, earlier_steps), own_batches(), 0.1, run=own_backward)
@@ -290,6 +292,7 @@ def all_backward(model, batches):
 
 
 @pytest.mark.parametrize("zero", range(4))
+@pytest.mark.sweep(3)
 def test_gradients_add_up_until_update(zero):
     (expected,) = in_one_process(partial(tiny_model, "qwen2_moe"), batches=[awkward_batches()], run=all_backward)
     gradients, report, weights = on_ranks(twice_before_update, 4, zero)[-1]

@@ -19,6 +19,7 @@ def printed_losses(script, *flags, ranks=1):
     return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
 
 
+@pytest.mark.slow
 def test_the_own_model_learns_the_same_alone_and_on_two_ranks():
     first, last = printed_losses("own_model.py", "--steps", "6")
     assert last < 0.9 * first

@@ -63,6 +63,7 @@ def test_a_few_kills_change_nothing(inputs, unbroken, tmp_path):
     ],
     ids=["killed", "stopped", "one rank told to stop", "launcher told to stop"],
 )
+@pytest.mark.sweep(3)
 def test_a_signal_ends_every_rank(inputs, tmp_path, capsys, target, number, status, message):
     def disturb():
         wait_for(lambda: steps_done(tmp_path) >= 2)

@@ -23,7 +23,7 @@ def test_the_families_come_from_the_installed_transformers():
 
 
 @pytest.mark.parametrize("family", SAMPLE)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_equal_under_all_kinds(family):
     verdict = sennit.verify(sample_config(family), nproc=4, ep=2, tp=2, pp=2)
     assert verdict, str(verdict)
@@ -38,6 +38,7 @@ def train_and_export(folder):
 
 
 @pytest.mark.parametrize("family", ["ergo", "nemotron_h", "qwen3_vl_moe"])
+@pytest.mark.sweep(3)
 def test_through_files(tmp_path, family):
     model = seeded_model(shrink(sample_config(family)))
     model.save_pretrained(tmp_path / "in")

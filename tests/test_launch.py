@@ -82,6 +82,7 @@ def test_a_rank_that_hangs_is_named_and_ended(tmp_path):
     assert not is_running(int((tmp_path / "pid").read_text()))
 
 
+@pytest.mark.slow
 def test_ranks_end_when_the_parent_is_killed(tmp_path):
     pid_file = tmp_path / "pid"
     script = f"import test_launch as t; t.run_ranks(t.hang_on_rank_one, 2, t.Path({str(pid_file)!r}))"

@@ -55,7 +55,7 @@ def round_trip(source, out):
 
 @pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize("family", MOE)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_open_train_and_export(family, saving, tmp_path):
     (dtype, largest, tied), source, out = SAVINGS[saving], tmp_path / "in", tmp_path / "out"
     tiny_model(family, tie_word_embeddings=tied).to(dtype).save_pretrained(source, max_shard_size=largest)
@@ -139,6 +139,7 @@ def seeded_families(options):
 
 
 @pytest.mark.parametrize(("ranks", "ep", "zero"), [(3, 3, 0), (4, 2, 3)])
+@pytest.mark.sweep(2)
 def test_one_seed_gives_one_model_in_every_layout(ranks, ep, zero):
     for family, weights in on_ranks(seeded_families, ranks, {"ep": ep, "zero": zero})[-1].items():
         assert_same_bits(weights, seeded_weights(tiny_config(family)))

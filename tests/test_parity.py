@@ -31,7 +31,7 @@ def each_stage(make_model, ep):
 
 @pytest.mark.parametrize(("ranks", "ep"), LAYOUTS)
 @pytest.mark.parametrize("family", MOE)
-@pytest.mark.sweep(5)
+@pytest.mark.sweep(9)
 def test_each_zero_stage_equals_one_process(family, ranks, ep):
     expected = train_reference(family_model(family), awkward_batches(), {"micro_batch": 2, "clip": 0.5})
     assert expected[0].grad_norm > 0.5, "clipping must bite"
@@ -49,11 +49,13 @@ def test_defaults(family, balanced):
 
 @pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize("family", DENSE)
+@pytest.mark.sweep(3)
 def test_dense_models_with_tied_weights(family, zero):
     assert_parity(partial(tiny_model, family, tie_word_embeddings=True), 3, zero=zero, micro_batch=1, clip=0.5)
 
 
 @pytest.mark.parametrize(("zero", "ranks", "ep"), [(0, 2, 1), (1, 2, 2), (2, 4, 4), (3, 4, 2), (3, 3, 1)])
+@pytest.mark.sweep(3)
 def test_recomputation_keeps_the_balance_gradient(zero, ranks, ep):
     steps = assert_parity(family_model("mixtral"), ranks, ep=ep, zero=zero, recompute=True)
     without = train_reference(family_model("mixtral"), awkward_batches(), {"balance": "none"})
@@ -79,6 +81,7 @@ def test_balance_none_leaves_the_term_out():
 
 
 @pytest.mark.parametrize(("ranks", "ep", "zero"), [(4, 4, 1), (4, 4, 3), (4, 2, 2)])
+@pytest.mark.sweep(3)
 def test_more_ranks_than_experts(ranks, ep, zero):
     experts = ep - 1
     model = family_model("gpt_oss", num_local_experts=experts, num_experts_per_tok=min(2, experts))
@@ -93,6 +96,7 @@ def partly_frozen():
 
 
 @pytest.mark.parametrize(("ranks", "zero"), [(2, 1), (4, 2), (4, 3)])
+@pytest.mark.sweep(2)
 def test_frozen_weights(ranks, zero):
     assert_parity(partly_frozen, ranks, ep=2, zero=zero, micro_batch=1)
 
@@ -120,6 +124,7 @@ def mean_over_ranks(model, step, ranks):
 
 
 @pytest.mark.parametrize(("place", "family"), list(enumerate(MOE)))
+@pytest.mark.sweep(3)
 def test_hand_written_loop_averages_over_ranks(place, family):
     (ranks, ep), model = LAYOUTS[(place + place // 4 + 1) % 4], family_model(family)()
     steps = on_ranks(hand_written_loop, ranks, family_model(family), {"ep": ep, "zero": place % 4, "clip": 0.5})[0]

@@ -24,7 +24,7 @@ def deep(family, layers=4, **overrides):
 
 @pytest.mark.parametrize("pp", [2, 3, 4])
 @pytest.mark.parametrize("family", [*MOE, *DENSE])
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(7)
 def test_stages_alone(family, pp):
     assert_parity(deep(family, tie_word_embeddings=pp != 3), pp, pp=pp, clip=0.5)
 
@@ -38,6 +38,7 @@ def test_each_schedule_under_each_zero_stage(schedule, zero):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.sweep(3)
 def test_micro_batches_of_two_sizes_and_a_count_that_needs_filling(schedule):
     batches = [ragged_batch(9, 7), ragged_batch(2, 5), ragged_batch(13, 7)]
     assert_parity(deep("gpt_oss"), 2, batches, pp=2, schedule=schedule, micro_batch=2)
@@ -83,6 +84,7 @@ def stored_layers(options):
         ({"pp": 2, "cut": [1, 2, 1, 1], "schedule": "interleaved"}, [[0, 3], [1, 2, 4]]),
     ],
 )
+@pytest.mark.sweep(3)
 def test_a_stage_stores_only_its_layers_and_tied_weights_stay_bit_equal(options, expected):
     layers, tied = zip(*on_ranks(stored_layers, options["pp"], options), strict=True)
     assert list(layers) == expected
@@ -110,6 +112,7 @@ def use_every_call(source, target, schedule):
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
+@pytest.mark.sweep(2)
 def test_open_evaluate_predict_export_and_local_rows(tmp_path, schedule):
     deep("granitemoe", tie_word_embeddings=True)().save_pretrained(tmp_path / "in")
     on_ranks(use_every_call, 4, tmp_path / "in", tmp_path / "out", schedule)
@@ -162,6 +165,7 @@ def train_bert(kind, options):
 
 
 @pytest.mark.parametrize("kind", [transformers.BertModel, transformers.BertForSequenceClassification])
+@pytest.mark.sweep(2)
 def test_encoders(kind):
     on_ranks(train_bert, 4, kind, {"pp": 2, "tp": 2})
 

@@ -28,6 +28,7 @@ TOLERANCE = {"bf16": 8 * 2**-8, "fp16": 8 * 2**-11}
     ("family", "ranks", "ep", "zero"),
     [("mixtral", 1, 1, 1), ("gpt_oss", 2, 2, 0), ("qwen2_moe", 3, 3, 1), ("olmoe", 4, 2, 2), ("granitemoe", 4, 2, 3)],
 )
+@pytest.mark.sweep(3)
 def test_low_precision_stays_within_rounding_of_fp32(precision, family, ranks, ep, zero):
     model, batches = partial(tiny_model, family, num_experts_per_tok=8), [ragged_batch(9, 12, seed) for seed in (1, 2)]
     options = {"ep": ep, "zero": zero, "precision": precision, "micro_batch": 2, "clip": 0.5}

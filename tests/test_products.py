@@ -56,6 +56,7 @@ def train_forced(*arguments):
 
 
 @pytest.mark.parametrize("options", [{"ep": 2, "zero": 3, "recompute": True}, {"tp": 2}, {"pp": 2}], ids=str)
+@pytest.mark.sweep(3)
 def test_training_equals_one_process(options):
     job = partial(tiny_model, "qwen2_moe"), [ragged_batch(6, 24), ragged_batch(3, 17)], options
     steps, calls = on_ranks(train_forced, 2, *job)[0]

@@ -74,6 +74,7 @@ def test_metrics_carry_each_experts_tokens_the_dropped_share_and_the_z_loss(inpu
         "--nproc 4 --pp 2 --tp 2 --ep 2 --schedule gpipe --cut 1,1 --order tp,pp",
     ],
 )
+@pytest.mark.sweep(3)
 def test_its_own_ranks_give_one_processs_losses_and_model(inputs, finished_run, tmp_path, layout):
     assert main(command(inputs, tmp_path, *layout.split())) == 0
     assert column(tmp_path, "loss") == pytest.approx(column(finished_run, "loss"), rel=1e-3)

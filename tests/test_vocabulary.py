@@ -28,6 +28,7 @@ TIED = {"tie_word_embeddings": True}
         ("gemma2", TIED | {"pad_token_id": 7}, 4, {"tp": 2, "zero": 3}),
     ],
 )
+@pytest.mark.sweep(2)
 def test_equals_one_process(family, overrides, ranks, options):
     assert_parity(partial(tiny_model, family, **overrides), ranks, **options)
 
@@ -80,6 +81,7 @@ def train_on_own_loss(make_model, batches):
     ("make_model", "rows"),
     [(bert, (30, 30)), (Wrapper, (30, 30)), (Smoothing, (30, 30)), (Reading, (30, VOCABULARY))],
 )
+@pytest.mark.sweep(2)
 def test_other_models(make_model, rows):
     model, batches = make_model(), awkward_batches()
     (steps, held), _ = on_ranks(train_on_own_loss, 2, make_model, batches)
