@@ -10,16 +10,18 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from sennit.train.data import PackedBatches, tokenize
 from transformers import AutoConfig, AutoTokenizer, Glm4MoeConfig, PreTrainedConfig, Qwen3MoeConfig
 
 import sennit
+from sennit.data import prepare
+from sennit.data.corpus import Corpus
+from sennit.data.options import DataOptions
 from sennit.train.demo import BATCH, SEQ_LEN, reference_text, write_untrained_model
 from sennit.train.optimizer import build_optimizer, learning_rate
 from sennit.train.settings import Settings
 
 STEPS, LAST_STEPS = 300, 50
-SETTINGS = Settings("", Path(), out=Path(), steps=STEPS, lr=6e-3)
+SETTINGS = Settings("", "", out=Path(), steps=STEPS, lr=6e-3)
 SAME_IN_BOTH = (
     "vocab_size",
     "max_position_embeddings",
@@ -45,7 +47,7 @@ def with_selection_bias(demo: Qwen3MoeConfig) -> Glm4MoeConfig:
     )
 
 
-def train(config: PreTrainedConfig, batches: PackedBatches, **options: Any) -> tuple[float, float]:
+def train(config: PreTrainedConfig, corpus: Corpus, **options: Any) -> tuple[float, float]:
     """The loss, and the busiest expert's tokens over the mean expert's. Both are means over the last steps."""
     model = sennit.open_model(config, seed=SETTINGS.seed)
     optimizer = build_optimizer(model, SETTINGS)
@@ -53,19 +55,20 @@ def train(config: PreTrainedConfig, batches: PackedBatches, **options: Any) -> t
     reports = []
     for step in range(STEPS):
         for group in optimizer.param_groups:
-            group["lr"] = learning_rate(step + 1, SETTINGS)
-        reports.append(engine.step(batches.batch(step)))
+            group["lr"] = learning_rate(step + 1, STEPS, SETTINGS)
+        reports.append(engine.step(corpus.batch(step * BATCH, BATCH)))
     last = reports[-LAST_STEPS:]
     busiest = (max(max(layer) / fmean(layer) for layer in report.tokens_per_expert) for report in last)
     return fmean(report.loss for report in last), fmean(busiest)
 
 
-def main() -> int:
+def main(folder: Path) -> int:
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:
-        write_untrained_model(Path(folder))
-        demo, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    batches = PackedBatches(tokenize(reference_text(), tokenizer, demo.vocab_size), BATCH, SEQ_LEN, SETTINGS.seed)
+    write_untrained_model(folder)
+    demo, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    (text := folder / "text.txt").write_text(reference_text(), encoding="utf-8")
+    sizes = {"seq_len": SEQ_LEN, "seed": SETTINGS.seed, "vocabulary": demo.vocab_size}
+    corpus = prepare(str(text), tokenizer, DataOptions(cache_dir=folder / "cache"), **sizes, separates_documents=True)
     families = [
         ("Qwen3-MoE", demo, [{"balance": "model"}, {"balance": "layer"}]),
         ("GLM-4-MoE", with_selection_bias(demo), [{"balance": "bias"}, {"balance": "bias", "bias_rate": 0.01}]),
@@ -75,7 +78,7 @@ def main() -> int:
     for family, config, modes in families:
         loads = []
         for options in ({"balance": "none"}, *modes):
-            loss, load = train(config, batches, **options)
+            loss, load = train(config, corpus, **options)
             loads.append(load)
             named = ", ".join(f"{name}={value}" for name, value in options.items())
             print(f"| {family} | `{named}` | {loss:.3f} | {load:.2f} |", flush=True)
@@ -84,4 +87,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as name:
+        sys.exit(main(Path(name)))
