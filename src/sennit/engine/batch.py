@@ -81,13 +81,18 @@ def _digest(batch: Batch) -> int:
     return digest
 
 
+def default_micro_batch(rows: int, ranks: int, stages: int) -> int:
+    # Twice as many micro-batches as stages keep a pipeline busy for two thirds of a step, or more.
+    wanted = 2 * stages if stages > 1 else 1
+    return max(1, -(-rows // (ranks * wanted)))
+
+
 class Cutter:
     def __init__(
         self, world: World, data: Group, stages: int, micro_batch: int | None, check: Callable[[Batch], None]
     ) -> None:
         self._world, self._data, self.micro_batch, self._check = world, data, micro_batch, check
-        # Twice as many micro-batches as stages keep a pipeline busy for two thirds of a step, or more.
-        self._wanted = 2 * stages if stages > 1 else 1
+        self._stages = stages
 
     def agree(self, batch: Batch, local: bool) -> Batch | None:
         """Raises on every rank unless the batches are usable and fit together. Returns one row of the whole batch."""
@@ -120,7 +125,7 @@ class Cutter:
         if row is None:
             return Share([], 0, 0)
         rows, ranks = count_rows(batch), 1 if local else self._data.size
-        size = self.micro_batch or max(1, -(-rows // (ranks * self._wanted)))
+        size = self.micro_batch or default_micro_batch(rows, ranks, self._stages)
         pieces, tokens = -(-rows // size), count_tokens(batch) if rows else 0
         if local:
             totals = torch.tensor([pieces, count, tokens], dtype=torch.float64, device=self._world.device)

@@ -127,6 +127,11 @@ def read_config(name: str, trust_remote_code: bool, hub: dict[str, Any]) -> Any:
     raise ModelError(f"Cannot read {Path(name, 'config.json')}: {cause[:400]}")
 
 
+def has_vocabulary(tokenizer: Any) -> bool:
+    """Given only a config, transformers builds a tokenizer that knows nothing but its special tokens."""
+    return len(tokenizer) > len(tokenizer.all_special_ids) + 1
+
+
 def stored_dtype(config: Any) -> torch.dtype:
     """The type that the config says the weights are in."""
     return config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32

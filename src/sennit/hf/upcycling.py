@@ -17,7 +17,7 @@ import transformers
 
 from sennit.errors import ModelError, StorageError
 from sennit.hf.export import Contents, export_model
-from sennit.hf.opening import build_model, find_origins, open_model
+from sennit.hf.opening import build_model, find_origins, has_vocabulary, open_model
 from sennit.hf.shrink import PLAIN_EXPERTS, seeded_model, shrink
 from sennit.options import one_of
 from sennit.region import Region
@@ -112,8 +112,7 @@ def _require_same_function(config: Any, name: str) -> None:
 def _copy_tokenizer(name: str, revision: str | None, out: Path) -> str:
     with contextlib.suppress(Exception):  # The tokenizers library raises a bare Exception.
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-        # Given only a config, transformers builds a tokenizer that knows nothing but its special tokens.
-        if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
+        if has_vocabulary(tokenizer):
             tokenizer.save_pretrained(out)
             return ""
     return " No tokenizer could be copied, so save one there before you train."

@@ -9,7 +9,7 @@ import torch
 
 from sennit.engine.balancing import Balancing
 from sennit.engine.experts import expert_layouts
-from sennit.engine.splitting import find_pairings, first_proposals
+from sennit.engine.splitting import Splits, find_pairings, first_proposals
 from sennit.engine.staging import Staging, Survey
 from sennit.engine.structure import check_model, find_block_lists
 from sennit.errors import ModelError
@@ -22,7 +22,6 @@ from sennit.pipeline.cut import Cut
 from sennit.plan.activations import OUTSIDE, Kept, measure
 from sennit.plan.task import Task
 from sennit.tensor.plan import is_within
-from sennit.tensor.split import joined
 from sennit.tensor.vocabulary import Split as Vocabulary
 from sennit.weights import Weight, list_weights, weights_in
 from sennit.world import Group
@@ -130,8 +129,7 @@ class Anatomy:
 
     def slices(self, tp: int) -> dict[str, Any]:
         if tp not in self._slices:
-            splits = first_proposals(self.model, self._pairings, tp).items()
-            self._slices[tp] = {joined(p.root, name): how for p, split in splits for name, how in split.slices.items()}
+            self._slices[tp] = Splits(first_proposals(self.model, self._pairings, tp)).slices
         return self._slices[tp]
 
     def check(self, layout: Layout, options: Options) -> None:

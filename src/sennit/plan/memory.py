@@ -115,7 +115,7 @@ class Step:
 
 def peak(step: Step, pieces: list[Piece], stage: int) -> Memory:
     options = step.options
-    in_flight = {"gpipe": step.passes if options.pp > 1 else 1, "interleaved": options.pp + options.pp // 2 - stage}
+    in_flight = {"gpipe": step.passes, "interleaved": options.pp + options.pp // 2 - stage}
     waiting = min(step.passes, in_flight.get(options.schedule if options.pp > 1 else "", options.pp - stage))
     walks = [(False, step.passes == 1, waiting)]
     if step.passes > 1:
@@ -134,11 +134,9 @@ def _walk(
     # What lies outside the blocks is one unit, which stays gathered until the backward has ended.
     root = Holding(*map(sum, zip(*(step.holding(piece) for piece in pieces if not piece.is_block), strict=True)))
 
-    def gradients_of(holding: Holding, is_reduced: bool) -> int:
-        return holding.local_gradients + (holding.reduced_gradients if is_reduced else holding.whole_gradients)
-
     weights = total.stored + (root.gathered if zero == 3 else total.gathered)
-    gradients = total.lasting_gradients + gradients_of(total, zero >= 2) * has_gradients
+    earlier = total.local_gradients + (total.reduced_gradients if zero >= 2 else total.whole_gradients)
+    gradients = total.lasting_gradients + earlier * has_gradients
     activations = waiting * sum(costs[piece][0] for piece in pieces)
     # A schedule has a buffer for every micro-batch that it will receive, in each direction.
     buffers = step.passes * step.hidden_bytes * ((stage > 0) + (stage < step.options.pp - 1))

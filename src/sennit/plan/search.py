@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sennit.engine.batch import default_micro_batch
 from sennit.errors import LayoutError, ModelError
 from sennit.layout import Layout, divisors
 from sennit.options import Options
@@ -38,7 +39,7 @@ class Estimate:
 def estimate(anatomy: Anatomy, task: Task, options: Options) -> Estimate:
     """Without a `micro_batch`, it takes the engine's."""
     layout = Layout.of(task.ranks, options)
-    rows = 1 if anatomy.couples_rows else -(-task.batch // (layout.dp * (2 * layout.pp if layout.pp > 1 else 1)))
+    rows = 1 if anatomy.couples_rows else default_micro_batch(task.batch, layout.dp, layout.pp)
     step = Step(anatomy, task, layout, replace(options, micro_batch=options.micro_batch or rows))
     return _timed(step, _fullest(step))
 

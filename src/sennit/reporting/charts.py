@@ -11,10 +11,10 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from sennit.phases import PHASES
 from sennit.reporting.history import IDLE, History, shares
 
 MOST_POINTS = 1000
-PHASES = ("data", "forward", "backward", "sync", "update", "evaluate", "save")
 STYLE: Any = {"svg.fonttype": "none", "font.size": 10, "axes.spines.top": False, "axes.spines.right": False}
 BLUE, ORANGE = "#2166ac", "#d6604d"
 

@@ -10,6 +10,7 @@ import torch
 
 from sennit.errors import StorageError
 from sennit.heartbeat import Heartbeat
+from sennit.phases import PHASES
 from sennit.stopwatch import Stopwatch
 from sennit.train.metrics import Metrics
 from sennit.train.optimizer import learning_rate, set_rates
@@ -18,8 +19,6 @@ from sennit.train.settings import Job
 from sennit.train.setup import Run, set_up
 from sennit.train.stopping import StopRequest
 from sennit.world import World
-
-PHASES = ("data", "forward", "backward", "sync", "update", "evaluate", "save")
 
 
 def train_rank(job: Job) -> int:

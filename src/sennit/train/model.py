@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from sennit.errors import ModelError, OptionError
 from sennit.hf.lora import add_lora
-from sennit.hf.opening import find_origins, open_model
+from sennit.hf.opening import find_origins, has_vocabulary, open_model
 from sennit.train.settings import Settings
 
 
@@ -73,7 +73,6 @@ def open_tokenizer(settings: Settings) -> Any:
     except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(f"Cannot open the tokenizer of {settings.model} ({cause}). {advice}") from None
-    # Given only a config, transformers builds a tokenizer that knows nothing but its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+    if not has_vocabulary(tokenizer):
         raise ModelError(f"{settings.model} has no tokenizer. {advice}")
     return tokenizer

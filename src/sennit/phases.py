@@ -1,0 +1,3 @@
+"""The names under which a run's time is recorded. They stand alone, so that a report needs no torch."""
+
+PHASES = ("data", "forward", "backward", "sync", "update", "evaluate", "save")
