@@ -15,6 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -53,19 +54,23 @@ def run_ranks(
     timeout: float | None = None,
     preload: Iterable[str] = (),
     should_stop: Callable[[], bool] = lambda: False,
+    on_cpu: bool = False,
+    group_timeout: timedelta | None = None,
 ) -> list[Result]:
     """Calls `function(*args)` on `nproc` new ranks that share a process group, and returns each rank's result.
 
     The function, its arguments and its results are pickled. A rank's `SennitError` is raised here as it is. Any
     other failure, or running `timeout` seconds after the start, is a `RankError`. No rank outlives this call.
     Once `should_stop()` is true, every rank is sent SIGTERM. If that kills one, this raises `KeyboardInterrupt`.
+    With `on_cpu` the ranks ignore any GPUs. `group_timeout` is how long a collective may wait.
     """
     require_count("nproc", nproc)
     start_server(preload)
     # Imported after the server has started, so that the two processes load torch side by side.
     import torch
 
-    if torch.cuda.is_available() and nproc > (gpus := torch.cuda.device_count()):
+    has_gpus = torch.cuda.is_available()
+    if has_gpus and not on_cpu and nproc > (gpus := torch.cuda.device_count()):
         raise LayoutError(
             f"nproc={nproc} needs a GPU for each rank, and this machine has {gpus}. "
             f"Use nproc={gpus} or fewer, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
@@ -74,8 +79,11 @@ def run_ranks(
         folder = Path(name)
         # Through a file, because multiprocessing would put tensors in memory that all ranks then share.
         _write(folder / "call", (function, args))
+        environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {})
+        # A fork cannot use CUDA once its parent has asked for it, as the server's imports do if flash-attn is there.
+        method = "spawn" if has_gpus else "forkserver"
         context = torch.multiprocessing.start_processes(
-            _rank_main, (nproc, folder, dict(os.environ)), nprocs=nproc, join=False, start_method="forkserver"
+            _rank_main, (nproc, folder, environment, group_timeout), nprocs=nproc, join=False, start_method=method
         )
         try:
             _wait(context.processes, timeout, should_stop)
@@ -145,7 +153,7 @@ def _describe_exit(code: int) -> str:
     return f"exited with status {code} before it had finished."
 
 
-def _rank_main(rank: int, nproc: int, folder: Path, environment: dict[str, str]) -> None:
+def _rank_main(rank: int, nproc: int, folder: Path, environment: dict[str, str], timeout: timedelta | None) -> None:
     global _error_file
     # A collection would walk all that the server has imported, and so copy its memory into each rank.
     gc.freeze()
@@ -156,7 +164,7 @@ def _rank_main(rank: int, nproc: int, folder: Path, environment: dict[str, str])
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     status = 1
     try:
-        _join_group(rank, nproc, folder, environment)
+        _join_group(rank, nproc, folder, environment, timeout)
         function, args = _read(folder / "call")
         _write(folder / f"result-{rank}", function(*args))
         status = 0
@@ -177,9 +185,11 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _join_group(rank: int, nproc: int, folder: Path, environment: dict[str, str]) -> None:
+def _join_group(rank: int, nproc: int, folder: Path, environment: dict[str, str], timeout: timedelta | None) -> None:
     import torch
     import torch.distributed as dist
+
+    from sennit.world import start_process_group
 
     # A fork has the environment from when the server started, which may be long ago.
     os.environ.clear()
@@ -190,12 +200,12 @@ def _join_group(rank: int, nproc: int, folder: Path, environment: dict[str, str]
     if "OMP_NUM_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(cores, torch.get_num_threads()) // nproc))
-    backend = "gloo"
-    if torch.cuda.is_available():
-        backend = "cpu:gloo,cuda:nccl"
+    # torch may have counted the GPUs while the user's main module was imported, before they were hidden.
+    on_gpu = environment.get("CUDA_VISIBLE_DEVICES") != "" and torch.cuda.is_available()
+    if on_gpu:
         torch.cuda.set_device(rank)
     store = dist.FileStore(str(folder / "store"), nproc)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=nproc)
+    start_process_group(None if on_gpu else "gloo", store=store, rank=rank, world_size=nproc, timeout=timeout)
     # A rank that returned at once would close its sockets while a slower one is still connecting.
     dist.all_reduce(torch.zeros(1))
 

@@ -3,13 +3,18 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 from sennit.errors import LayoutError, SennitError, StorageError
+
+# By default process group: `join` may be called many times in one job, and a new job may follow in the same process.
+_control_groups: WeakKeyDictionary[Any, "Group"] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -80,16 +85,22 @@ class World:
         """Joins the process group that exists, starts one from torchrun's environment, or runs as one process."""
         device = _choose_device()
         if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            start_process_group()
         if cls.expected_size() == 1:
             return cls(device, Group(), Group())
-        return cls(device, Group.of(None), Group.of(dist.new_group(backend="gloo")))
+        if dist.group.WORLD not in _control_groups:
+            _control_groups[dist.group.WORLD] = _new_host_group()
+        return cls(device, Group.of(None), _control_groups[dist.group.WORLD])
+
+    def for_another_thread(self) -> "World":
+        """A collective. Gives a control group whose messages cannot mix with this one's."""
+        return replace(self, control=_new_host_group()) if self.size > 1 else self
 
     def split(self, partition: Sequence[Sequence[int]], even_if_alone: bool = False) -> Group:
         """This rank's group among those given. Every rank must call it, with the same partition."""
         if len(partition) == self.size and not even_if_alone:
             return Group()
-        return Group.of(dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition])[0])
+        return Group.of(dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], _timeout())[0])
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
@@ -110,6 +121,22 @@ class World:
             failure = StorageError(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
         if self.control.sum_(torch.tensor([int(failure is not None)])).item():
             raise next(error for error in self.gather_objects(failure) if error is not None)
+
+
+def start_process_group(backend: str | None = None, **keywords: Any) -> None:
+    """Starts the default group: by default on NCCL where there are GPUs. The keywords are `init_process_group`'s."""
+    dist.init_process_group(backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"), **keywords)
+
+
+def _new_host_group() -> Group:
+    return Group.of(dist.new_group(backend="gloo", timeout=_timeout()))
+
+
+def _timeout() -> timedelta | None:
+    """The default group's. A new group does not inherit it, and would give up after 10 minutes on NCCL."""
+    group: Any = dist.group.WORLD
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)
 
 
 @contextmanager

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from sennit.checkpoint import folder as folders
 from sennit.checkpoint.state import encode, newest_state, write_checkpoint
@@ -16,7 +14,7 @@ from sennit.engine.parts import Parts
 from sennit.errors import ModelError
 from sennit.hf.export import WEIGHT, describe_model
 from sennit.weights import Weight
-from sennit.world import Group, World
+from sennit.world import World
 
 MOMENT = "optimizer/{}/{}"
 NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
@@ -41,7 +39,7 @@ class Saver:
             return path
         if self._aside is None:
             # The writing thread's messages must not mix with those of the steps that go on meanwhile.
-            self._aside = replace(world, control=Group.of(dist.new_group(backend="gloo"))) if world.size > 1 else world
+            self._aside = world.for_another_thread()
         copies = {key: part._replace(stored=part.stored.detach().to("cpu", copy=True)) for key, part in tensors.items()}
         thread = ThreadPoolExecutor(1)
         self._pending = thread.submit(write_checkpoint, path, copies, state, keep, self._aside)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from sennit.errors import LayoutError
 from sennit.layout import Layout
 from sennit.options import one_of
-from sennit.world import World
+from sennit.world import World, start_process_group
 
 
 def device_mesh(layout: Layout) -> DeviceMesh:
@@ -24,7 +24,7 @@ def device_mesh(layout: Layout) -> DeviceMesh:
     device = World.join().device
     if not dist.is_initialized():
         # A DTensor needs a process group, even for one rank.
-        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+        start_process_group(store=dist.HashStore(), rank=0, world_size=1)
     return _mesh(layout, device.type)
 
 
@@ -33,7 +33,7 @@ def offline_mesh(layout: Layout) -> Iterator[DeviceMesh]:
     """The layout's mesh with no ranks started. Shapes and placements are right on it, but no value is exchanged."""
     if dist.is_initialized():
         raise LayoutError("offline_mesh needs a process that has no process group. Use device_mesh in this one.")
-    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=layout.ranks)
+    start_process_group("fake", store=dist.HashStore(), rank=0, world_size=layout.ranks)
     try:
         yield _mesh(layout, "cpu")
     finally:

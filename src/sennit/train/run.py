@@ -1,6 +1,7 @@
 """Starts a run: on ranks of its own, on torchrun's, or in this process."""
 
 import os
+from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -40,7 +41,14 @@ def _start_ranks(job: Job) -> int:
     if nproc == 1:
         return _train_here(job)
     with StopRequest() as stop:
-        stopped_by = run_ranks(_train_here, nproc, job, preload=RANK_MODULES, should_stop=lambda: stop.signal > 0)[0]
+        stopped_by = run_ranks(
+            _train_here,
+            nproc,
+            job,
+            preload=RANK_MODULES,
+            should_stop=lambda: stop.signal > 0,
+            group_timeout=_group_timeout(job),
+        )[0]
     return stopped_by and (stop.signal or stopped_by)
 
 
@@ -55,8 +63,13 @@ def _join_torchrun(job: Job) -> int:
 
     from sennit.train.torchrun import torchrun_group
 
-    with torchrun_group():
+    with torchrun_group(_group_timeout(job)):
         return _train_here(job)
+
+
+def _group_timeout(job: Job) -> timedelta:
+    """Longer than the run's own limits, which name the rank at fault. It alone bounds the wait for the first step."""
+    return timedelta(seconds=min(max(1800, 2 * (job.settings.step_timeout + job.settings.rank_timeout)), 10**9))
 
 
 def _train_here(job: Job) -> int:

@@ -4,17 +4,18 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
 from sennit.errors import RankError
+from sennit.world import start_process_group
 
 POLL_SECONDS = 0.05
 
 
 @contextmanager
-def torchrun_group() -> Iterator[None]:
+def torchrun_group(timeout: timedelta) -> Iterator[None]:
     if dist.is_initialized():
         yield
         return
@@ -22,8 +23,7 @@ def torchrun_group() -> Iterator[None]:
     # torchrun keeps its store over a restart, with the dead ranks' addresses in it, and its count of restarts can
     # differ between machines. So rank 0 gives each attempt a name of its own.
     attempt = _name_attempt(store, size) if rank == 0 else _ask_for_name(store)
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, store=dist.PrefixStore(attempt, store), rank=rank, world_size=size)
+    start_process_group(store=dist.PrefixStore(attempt, store), rank=rank, world_size=size, timeout=timeout)
     yield
     dist.destroy_process_group()
 

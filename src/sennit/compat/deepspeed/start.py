@@ -20,7 +20,7 @@ from sennit.compat.deepspeed.optimizers import make_loss_scale, make_optimizer, 
 from sennit.compat.deepspeed.parameters import ScriptParameters
 from sennit.engine import parallelize
 from sennit.errors import ModelError, OptionError
-from sennit.world import World
+from sennit.world import World, start_process_group
 
 log = logging.getLogger("sennit")
 
@@ -45,14 +45,13 @@ def init_distributed(
     """Starts a process group unless there is one: from the arguments, from torchrun's environment, or of one rank."""
     if dist.is_initialized():
         return
-    backend = dist_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
     if init_method or rank >= 0 or "RANK" in os.environ:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
-        dist.init_process_group(backend, init_method, timeout, world_size, rank)
+        start_process_group(dist_backend, init_method=init_method, timeout=timeout, world_size=world_size, rank=rank)
     elif int(os.environ.get("OMPI_COMM_WORLD_SIZE", os.environ.get("PMI_SIZE", 1))) > 1:
         raise OptionError("These ranks were started by MPI, and Sennit does not discover those. Start with torchrun.")
     else:
-        dist.init_process_group(backend, timeout=timeout, world_size=1, rank=0, store=dist.HashStore())
+        start_process_group(dist_backend, timeout=timeout, world_size=1, rank=0, store=dist.HashStore())
 
 
 def initialize(
