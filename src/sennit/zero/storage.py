@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from sennit.weights import Weight, weights_in
 from sennit.world import Group, World
+from sennit.zero.fsdp_internals import reduce_unused_weights_as_zeros, remove_state_dict_hooks
 from sennit.zero.gloo import GatherByBroadcasts, SumByExchange
 from sennit.zero.stores import LocalStore, ShardedStore, Store
 
@@ -86,7 +87,7 @@ class Storage:
         # The loss is already divided by the whole batch's count. After that, gradients are only summed.
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        reduce_unused_weights_as_zeros(unit, reduces_every_backward=self._stage >= 2)
         if self._device.type == "cpu":
             unit.set_custom_all_gather(GatherByBroadcasts())
             unit.set_custom_reduce_scatter(SumByExchange())
@@ -157,14 +158,8 @@ class Storage:
         """From now on the model shows whole, plain parameters between passes too. For stages below 3."""
         self._stays_gathered = True
         self.gather()
-        # FSDP's hooks would put the shards back for a state dict, and do so on the calling rank alone.
-        for group in (group for unit in self._units for group in unit._get_fsdp_state()._fsdp_param_groups):
-            for hook in (
-                *group._module_to_pre_save_state_dict_hook_handle.values(),
-                *group._module_to_pre_load_state_dict_hook_handle.values(),
-                *(parameter._post_load_hook_handle for parameter in group.fsdp_params),
-            ):
-                hook.remove()
+        for unit in self._units:
+            remove_state_dict_hooks(unit)
 
     def clear_gradients(self) -> None:
         self._is_summed = False

@@ -64,7 +64,7 @@ class ShardedStore:
         weight.master = nn.Parameter(cast(Any, weight.installed).detach().to_local(), weight.trainable)
 
     def watch_gathered(self) -> None:
-        """FSDP gives an unused parameter a zero gradient. One process gives it none, and the optimizer skips it."""
+        """An unused parameter is reduced as zeros. One process gives it no gradient, and the optimizer skips it."""
         if self.weight.trainable:
             self.weight.installed.register_post_accumulate_grad_hook(lambda _: setattr(self, "used", True))
 
