@@ -1,16 +1,19 @@
 """Checkpoints load in any layout, resume exactly, and survive damage."""
 
+import itertools
 import json
 import logging
 import pickle
 import resource
 import signal
+import zlib
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from torch import nn
 
 import reference
 import sennit
@@ -128,6 +131,101 @@ def test_other_optimizers(tmp_path, kind):
     torch.testing.assert_close(second.full_parameters(), first.full_parameters(), rtol=0, atol=0)
 
 
+def small_model():
+    """On two ranks, the last weight leaves one an empty shard, and the first bias leaves each one element."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 32), nn.Linear(32, 1))
+    model.gain = nn.Parameter(torch.tensor(1.5))
+    model.register_forward_hook(lambda module, _, output: output * module.gain)
+    return model
+
+
+def by_layer(order, rates=(0.1, 0.2, 0.3)):
+    return lambda model: torch.optim.SGD([{"params": model[n].parameters(), "lr": rates[n]} for n in order])
+
+
+def rates_of(engine):
+    return [group["lr"] for group in engine._parts.updater.optimizer.param_groups]
+
+
+def test_groups_get_their_own_settings_in_any_order(tmp_path):
+    start(small_model, by_layer([0, 1, 2])).save(tmp_path)
+    other = start(small_model, by_layer([2, 0, 1], rates=(9, 9, 9)))
+    other.load(tmp_path)
+    assert rates_of(other) == [0.3, 0.1, 0.2]
+
+    def regrouped(model):
+        groups = [model[0].weight, model[1].weight], [model[0].bias], [model[2].bias]
+        return torch.optim.SGD([{"params": group} for group in groups])
+
+    with pytest.raises(sennit.ModelError, match=r"0\.weight and 1\.weight share a parameter group"):
+        start(small_model, regrouped).load(tmp_path)
+
+
+def test_groups_saved_without_names_go_by_their_settings_or_else_by_order(tmp_path, caplog):
+    path = start(small_model, by_layer([0, 1, 2])).save(tmp_path)
+    state = torch.load(path / "state.pt")
+    del state["optimizer"]["members"]
+    torch.save(state, path / "state.pt")
+    files = describe(file for file in path.iterdir() if file.name != "manifest.json")
+    (path / "manifest.json").write_text(json.dumps({"format": 1, "files": files}))
+    reordered, changed = start(small_model, by_layer([2, 0, 1])), start(small_model, by_layer([0, 1, 2], (0.2, 0.3, 1)))
+    reordered.load(tmp_path)
+    assert rates_of(reordered) == [0.3, 0.1, 0.2] and "go by order" not in caplog.text
+    changed.load(tmp_path)
+    assert rates_of(changed) == [0.1, 0.2, 0.3] and "go by order" in caplog.text
+
+
+class Counting(torch.optim.Optimizer):
+    """Its counters have the shapes of a bias, and of a rank's part of that."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in (weight for weight in self.param_groups[0]["params"] if weight.grad is not None):
+            fresh = {"count": torch.zeros(1), "powers": torch.ones(2), "sum": torch.zeros_like(weight), "calls": 0}
+            state = self.state[weight] = self.state[weight] or fresh
+            state["calls"] += 1
+            powers, count = state["powers"].mul_(torch.tensor([0.9, 0.5])), state["count"].add_(1).item()
+            weight -= state["sum"].add_(weight.grad) * 0.01 * (powers[0] - powers[1]) / (count + state["calls"])
+
+
+def train_small(kind, folder, zero, loads):
+    """Two steps, a checkpoint, and the weights after a third."""
+    batch = {"input": torch.arange(16.0).view(4, 4) / 16}
+    hooks = {"loss_fn": lambda output, _: output.square().sum(), "count_fn": lambda batch: len(batch["input"])}
+    engine = start(small_model, lambda model: kind(model.parameters()), zero=zero, **hooks)
+    if loads:
+        engine.load(folder)
+    else:
+        engine.step(batch), engine.step(batch), engine.save(folder)
+    engine.step(batch)
+    return engine.full_parameters()
+
+
+def resume_small(folder):
+    for number, kind in enumerate([partial(torch.optim.Adagrad, lr_decay=0.5), Counting, torch.optim.ASGD]):
+        for saved, loaded in ((1, 0), (0, 1)):
+            unbroken = train_small(kind, folder / f"{number}-{saved}", saved, loads=False)
+            torch.testing.assert_close(train_small(kind, folder / f"{number}-{saved}", loaded, loads=True), unbroken)
+
+
+def test_counters_survive_empty_shards_and_shapes_like_their_own(tmp_path):
+    on_ranks(resume_small, 2, tmp_path)
+
+
+def test_a_background_save_leaves_cuda_alone(tmp_path, monkeypatch):
+    engine, touched = start(small_model), []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for name in ("_lazy_init", "current_stream", "current_device"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: touched.append(name))
+    path = engine.save(tmp_path, background=True)
+    engine.wait_for_save()
+    assert path.exists() and not touched
+
+
 @pytest.fixture
 def saved_thrice(tmp_path):
     engine = start(TIED)
@@ -161,6 +259,26 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, saved_thrice
     assert f"{newest} is damaged ({name}" in caplog.text
     DAMAGE[damage](older / name)
     with pytest.raises(sennit.StorageError, match="no usable checkpoint"):
+        saved_thrice.load(tmp_path)
+
+
+def test_a_damaged_checkpoint_does_not_count_towards_keep(tmp_path, saved_thrice):
+    DAMAGE["changed"](tmp_path / "000003-step-3/__0_0.distcp")
+    for expected in ([4, 3, 2], [5, 4]):
+        saved_thrice.save(tmp_path, keep=2)
+        assert [int(path.name[:6]) for path in list_checkpoints(tmp_path)] == expected
+
+
+def test_a_flipped_bit_in_the_format_is_damage_and_a_newer_format_is_not(tmp_path, saved_thrice):
+    file = tmp_path / "000003-step-3/manifest.json"
+    written = file.read_bytes()
+    manifest = {key: value for key, value in json.loads(written).items() if key != "checksum"}
+    for content, bit in itertools.product((written, json.dumps(manifest).encode()), range(8)):
+        file.write_bytes(content.replace(b'"format": 1', b'"format": ' + bytes([ord("1") ^ (1 << bit)])))
+        assert saved_thrice.load(tmp_path, optimizer=False) == {"number": 1}
+    manifest["format"] = 3
+    file.write_text(json.dumps(manifest | {"checksum": zlib.crc32(json.dumps(manifest, sort_keys=True).encode())}))
+    with pytest.raises(sennit.StorageError, match=r"format 3.*Upgrade"):
         saved_thrice.load(tmp_path)
 
 

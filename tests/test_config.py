@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from sennit.cli import main
+from sennit.data.sources import find_files
 from sennit.train.folder import RunFolder
 
 BASE = 'model = "owner/model"\ndata = "owner/data"\nout = "/runs/a"\n'
@@ -55,6 +56,19 @@ def test_the_stored_options_give_the_same_job(parse, tmp_path):
     stored = parse((tmp_path / "options.toml").read_text())
     assert stored == replace(job, settings=replace(job.settings, overwrite=False))
     assert stored.settings.out == Path("/runs/a")
+
+
+@pytest.mark.parametrize("data", ["texts/*.txt", "**/a.txt", "../start*/texts/?.txt", "texts", "texts/a.txt"])
+def test_stored_paths_mean_the_same_from_elsewhere(parse, tmp_path, monkeypatch, data):
+    start = tmp_path / "start [1]"
+    (start / "texts").mkdir(parents=True)
+    (start / "texts/a.txt").write_text("text")
+    monkeypatch.chdir(start)
+    RunFolder(tmp_path).store_options(parse("", ".", data, "--out", "run", "--cache-dir", "cache").values())
+    monkeypatch.chdir(tmp_path)
+    job = parse((tmp_path / "options.toml").read_text())
+    assert [file.resolve() for file in find_files(job.settings.data)] == [start / "texts/a.txt"]
+    assert (job.settings.model, job.settings.out, job.data.cache_dir) == (str(start), start / "run", start / "cache")
 
 
 @pytest.mark.parametrize(

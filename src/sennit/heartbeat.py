@@ -15,10 +15,16 @@ import torch.distributed as dist
 from sennit.errors import RankError
 from sennit.launch import abort_rank
 
-VERDICT = "verdict"
+VERDICT, FILE_PROGRESS = "verdict", "file progress"
 ROLL_CALL_BEATS = 4
 # gloo has no exception type of its own.
 LOST_CONNECTION = ("gloo/transport", "Connection closed by peer", "Connection reset by peer")
+_file_progress = threading.Event()
+
+
+def note_file_progress() -> None:
+    """Says that a piece of a save, a load or an export is done. It counts for all ranks, as they may be waiting."""
+    _file_progress.set()
 
 
 class Heartbeat:
@@ -33,6 +39,7 @@ class Heartbeat:
         self._done = threading.Event()
         self._since_progress: float | None = None
         self._since_store = 0.0
+        self._file_progress_seen = 0
 
     def progress(self) -> None:
         """Says that a piece of work has ended. From the first call on, the next must come within `step_timeout`."""
@@ -80,10 +87,19 @@ class Heartbeat:
                         f"Rank {following} has given no sign of life for {self._rank_timeout:g} seconds "
                         "(--rank-timeout). It was stopped, or its machine is down or cut off."
                     )
+                if self._share_file_progress() and self._since_progress is not None:
+                    self.progress()
                 if self._since_progress is not None:
                     self._since_progress += self._interval
                     if self._since_progress >= self._step_timeout and silence < self._interval * ROLL_CALL_BEATS:
                         self._end(self._describe_stuck())
+
+    def _share_file_progress(self) -> bool:
+        """Whether any rank has made some since the last beat."""
+        if mine := _file_progress.is_set():
+            _file_progress.clear()
+        before, self._file_progress_seen = self._file_progress_seen, self._store.add(FILE_PROGRESS, int(mine))
+        return self._file_progress_seen != before
 
     def _watch_store(self) -> None:
         while not self._done.wait(self._interval):

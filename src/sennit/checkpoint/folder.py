@@ -7,10 +7,14 @@ import shutil
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from sennit.errors import StorageError
+from sennit.heartbeat import note_file_progress
 
 FORMAT = 1
+ONE_BIT_OFF = {FORMAT ^ (1 << bit) for bit in range(4)}
+"""What one flipped bit can make of the format's digit."""
 MANIFEST = "manifest.json"
 NAME = re.compile(r"(\d+)-step-\d+")
 UNFINISHED = ".unfinished"
@@ -36,18 +40,24 @@ def start(folder: Path, step: int) -> Path:
     return folder / f"{serial:06}-step-{step}"
 
 
-def commit(path: Path, files: Mapping[str, list[int]], keep: int | None) -> None:
+def commit(path: Path, files: Mapping[str, list[int]]) -> None:
     """`files` has each file's size and checksum, as the rank that wrote it saw them."""
     draft = path.parent / UNFINISHED
     if lost := [name for name in files if not (draft / name).exists()]:
         raise StorageError(f"Rank 0 cannot see {draft / lost[0]}. Save to a folder that all machines share.")
-    write_durably(draft / MANIFEST, json.dumps({"format": FORMAT, "files": files}, indent=1).encode())
+    manifest = {"format": FORMAT, "files": files}
+    write_durably(draft / MANIFEST, json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode())
     _sync(draft)
     draft.rename(path)
     _sync(path.parent)
-    for old in list_checkpoints(path.parent)[keep:] if keep else ():
-        old.rename(draft)
-        discard(path.parent)
+
+
+def remove(path: Path) -> None:
+    """Under the hidden name, so that a half-deleted checkpoint is never seen."""
+    for file in path.rename(path.parent / UNFINISHED).glob("*.distcp"):
+        file.unlink()
+        note_file_progress()
+    discard(path.parent)
 
 
 def discard(folder: Path) -> None:
@@ -67,6 +77,7 @@ def describe(files: Iterable[Path]) -> dict[str, list[int]]:
         with path.open("rb") as file:
             while block := file.read(1 << 22):
                 checksum = zlib.crc32(block, checksum)
+                note_file_progress()
         found[path.name] = [path.stat().st_size, checksum]
     return found
 
@@ -76,6 +87,8 @@ def find_damage(path: Path, rank: int, ranks: int) -> str | None:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["format"] != FORMAT:
+            if not _is_newer(manifest):
+                return f"{MANIFEST} has changed"
             raise StorageError(
                 f"{path} has format {manifest['format']}, and this Sennit reads format {FORMAT}. Upgrade Sennit."
             )
@@ -92,6 +105,17 @@ def find_damage(path: Path, rank: int, ranks: int) -> str | None:
     except (ValueError, KeyError, TypeError, AttributeError, IndexError):
         return f"{MANIFEST} cannot be read"
     return None
+
+
+def _is_newer(manifest: Mapping[str, Any]) -> bool:
+    """A number that a flipped bit could have made is believed only if the manifest's own checksum confirms it."""
+    is_confirmed = manifest.get("checksum") == _checksum(manifest)
+    return manifest["format"] > FORMAT and (is_confirmed or manifest["format"] not in ONE_BIT_OFF)
+
+
+def _checksum(manifest: Mapping[str, Any]) -> int:
+    """Every later format must keep this rule, so that this version can tell it from damage."""
+    return zlib.crc32(json.dumps({k: v for k, v in manifest.items() if k != "checksum"}, sort_keys=True).encode())
 
 
 def _sync(path: Path) -> None:

@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,20 +48,38 @@ def write_checkpoint(path: Path, parts: Mapping[str, Part], state: bytes, keep: 
         files = {name: facts for each in world.gather_objects(files) for name, facts in each.items()}
         with world.together():
             if world.rank == 0:
-                folders.commit(path, files, keep)
+                folders.commit(path, files)
     except StorageError as error:
         if world.rank == 0:
             folders.discard(path.parent)
         raise StorageError(f"{error} Earlier checkpoints are untouched.") from None
+    if keep:
+        _keep_newest(path.parent, keep, world)
+
+
+def _keep_newest(folder: Path, keep: int, world: World) -> None:
+    """Only whole checkpoints count, or a damaged one would push out the one that a run has to fall back on."""
+    _just_written, *older = world.gather_objects(folders.list_checkpoints(folder) if world.rank == 0 else None)[0]
+    wanted = keep - 1
+    while 0 < wanted < len(older):
+        with suppress(StorageError):  # Nor does one of a newer format count.
+            wanted -= _find_damage(older.pop(0), world) is None
+    with world.together():
+        for path in older if world.rank == 0 and not wanted else ():
+            folders.remove(path)
+
+
+def _find_damage(path: Path, world: World) -> str | None:
+    with world.together():
+        mine = folders.find_damage(path, world.rank, world.size)
+    return next(filter(None, world.gather_objects(mine)), None)
 
 
 def newest_state(folder: str | os.PathLike[str], world: World) -> tuple[Path, dict[str, Any]]:
     """All ranks check the files together before any reads one, so a damaged checkpoint changes nothing."""
     problems = []
     for path in world.gather_objects(folders.list_checkpoints(folder))[0]:
-        with world.together():
-            mine = folders.find_damage(path, world.rank, world.size)
-        if damage := next(filter(None, world.gather_objects(mine)), None):
+        if damage := _find_damage(path, world):
             problems.append(f"{path} is damaged ({damage}).")
             continue
         for problem in problems if world.rank == 0 else ():

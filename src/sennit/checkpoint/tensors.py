@@ -4,6 +4,7 @@ import pickle
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, T
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from sennit.errors import StorageError
+from sennit.heartbeat import note_file_progress
 from sennit.region import Region
 from sennit.world import Group
 
@@ -45,7 +47,8 @@ Blocks = dict[tuple[str, torch.Size], torch.Tensor]
 def write_parts(folder: Path, parts: Mapping[str, Part], group: Group) -> None:
     """A collective. A block that several ranks pass is written once."""
     with _as_storage_error(f"Cannot write a checkpoint to {folder.parent}", " Is the disk full?"):
-        writer, planner = _Writer(folder), _SavePlanner(parts)
+        # Copying ahead makes a CUDA stream, even for host tensors, and in a new thread it does so on GPU 0.
+        writer, planner = _Writer(folder, per_thread_copy_ahead=0), _SavePlanner(parts)
         dcp.save({}, storage_writer=writer, planner=planner, process_group=group.handle, no_dist=group.size == 1)
 
 
@@ -87,6 +90,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
+        note_file_progress()
         return self._blocks[write_item.index.fqn, torch.Size(write_item.index.offset or ())].contiguous()
 
 
@@ -104,6 +108,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         return LoadPlan(items)
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        note_file_progress()
         block = self._blocks[read_item.dest_index.fqn, torch.Size(read_item.dest_index.offset or ())]
         return self.transform_tensor(read_item, block)
 
@@ -115,6 +120,10 @@ class _Writer(dcp.FileSystemWriter):
 
 class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *_args: Any, **_kwargs: Any) -> Metadata:
+        return self._metadata
+
+    @cached_property
+    def _metadata(self) -> Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
             try:
                 metadata = _RecordsOnly(file).load()

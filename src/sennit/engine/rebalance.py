@@ -14,6 +14,7 @@ from sennit.moe.sharded import ShardedExperts
 from sennit.region import Region
 from sennit.weights import Weight
 from sennit.world import Group, World
+from sennit.zero.optimizer import is_moment
 from sennit.zero.storage import Storage
 
 
@@ -87,7 +88,7 @@ class Rebalancer:
             if receiver == me:
                 arriving[sender].append(new)
         state = sorted(self._optimizer.state.get(master, {}).items())
-        moments = [value for _, value in state if isinstance(value, torch.Tensor) and value.shape == master.shape]
+        moments = [value for key, value in state if is_moment(self._optimizer, key, value, master.shape)]
         _exchange([master, *moments], leaving, arriving, self._stage)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sennit.checkpoint import folder as folders
+from sennit.checkpoint.groups import match_by_members, match_by_settings
 from sennit.checkpoint.state import encode, newest_state, write_checkpoint
 from sennit.checkpoint.tensors import Part, PartReader
 from sennit.engine.parts import Parts
@@ -15,6 +16,7 @@ from sennit.errors import ModelError
 from sennit.hf.export import WEIGHT, describe_model
 from sennit.weights import Weight
 from sennit.world import World
+from sennit.zero.optimizer import is_moment, state_device
 
 MOMENT = "optimizer/{}/{}"
 NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
@@ -30,8 +32,9 @@ class Saver:
         self.wait()
         world, (tensors, values) = self._parts.world, self._tensors()
         values = {name: value for each in world.gather_objects(values) for name, value in each.items()}
+        members = self._members()
         with world.together():
-            state = encode(self._state(values, extra))
+            state = encode(self._state(values, members, extra))
             path = folders.start(folder, self._parts.updater.steps) if world.rank == 0 else folder
         path = world.gather_objects(path)[0]
         if not background:
@@ -55,8 +58,10 @@ class Saver:
         self.wait()
         parts = self._parts
         path, state = newest_state(folder, parts.world)
+        members = self._members()
         with parts.world.together():
             self._check_fits(path, state, with_optimizer)
+            settings = self._saved_settings(state["optimizer"], members) if with_optimizer else []
             reader = PartReader(path)
         if with_optimizer:
             # The order of sums follows the placement, so an exact resume needs it. Moments that stay need theirs.
@@ -68,7 +73,7 @@ class Saver:
                 tensors |= self._make_room(reader, state["optimizer"]["values"], held)
             reader.fill(tensors)
         if with_optimizer:
-            self._restore(state)
+            self._restore(state, settings)
         parts.storage.clear_gradients()
         parts.storage.refresh()
         return state["extra"]
@@ -79,23 +84,38 @@ class Saver:
         values: dict[str, dict[str, Any]] = {}
         for weight in (weight for weight in self._parts.weights if weight.held and weight.owned):
             tensors[WEIGHT.format(weight.name)] = _like_master(weight, weight.master)
-            for key, value in self._optimizer.state.get(weight.master, {}).items():
-                if not isinstance(value, torch.Tensor):
-                    values[weight.name] = values.get(weight.name, {}) | {key: value}
+            # A rank with an empty shard never steps it, so its counters are behind those of the others.
+            state = self._optimizer.state.get(weight.master, {}) if weight.master.numel() else {}
+            for key, value in state.items():
+                if is_moment(self._optimizer, key, value, weight.master.shape):
+                    tensors[MOMENT.format(weight.name, key)] = _like_master(weight, value)
+                elif isinstance(value, torch.Tensor):
+                    tensors[MOMENT.format(weight.name, key)] = Part.whole(value)
                 else:
-                    is_moment = value.shape == weight.master.shape
-                    tensors[MOMENT.format(weight.name, key)] = (
-                        _like_master(weight, value) if is_moment else Part.whole(value)
-                    )
+                    values[weight.name] = values.get(weight.name, {}) | {key: value}
         return tensors, values
 
-    def _state(self, values: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    def _members(self) -> list[list[str]]:
+        """A collective. The names of each parameter group's weights, on whichever rank they are."""
+        names = {weight.master: weight.name for weight in self._parts.weights if weight.held and weight.owned}
+        mine = [[names[each] for each in group["params"] if each in names] for group in self._optimizer.param_groups]
+        return [sorted(set().union(*by_rank)) for by_rank in zip(*self._parts.world.gather_objects(mine), strict=True)]
+
+    def _saved_settings(self, saved: Mapping[str, Any], members: list[list[str]]) -> list[dict[str, Any]]:
+        """For each of this optimizer's groups, in its order."""
+        if "members" in saved:
+            matches = match_by_members(members, saved["members"])
+        else:
+            matches = match_by_settings(self._optimizer.param_groups, saved["groups"], self._parts.world.rank == 0)
+        return [{} if index is None else saved["groups"][index] for index in matches]
+
+    def _state(self, values: Mapping[str, Any], members: list[list[str]], extra: Mapping[str, Any]) -> dict[str, Any]:
         updater, randomness = self._parts.updater, self._parts.passes.randomness
         groups = [{k: v for k, v in group.items() if k not in NOT_SETTINGS} for group in self._optimizer.param_groups]
-        scale = updater.scale
+        scale, kind = updater.scale, type(self._optimizer).__name__
         return {
             "model": describe_model(self._parts.skeleton, self._parts.weights, self._parts.adapter),
-            "optimizer": {"kind": type(self._optimizer).__name__, "groups": groups, "values": values},
+            "optimizer": {"kind": kind, "groups": groups, "members": members, "values": values},
             "steps": updater.steps,
             "loss_scale": (scale.value, scale.good_steps) if scale.growth_interval else None,
             "random": (randomness.seed, randomness.rounds),
@@ -132,18 +152,16 @@ class Saver:
             name, _, key = rest.rpartition("/")
             if kind != "optimizer" or (weight := optimized.get(name)) is None:
                 continue
-            group, is_moment = groups[weight.master], like.shape == weight.shape
-            # PyTorch keeps a step counter on the host, unless the step runs on the device alone.
-            on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
-            shape, device = weight.master.shape if is_moment else like.shape, "cpu" if on_host else weight.master.device
+            is_cut = is_moment(self._optimizer, key, like, weight.shape)
+            shape, device = (weight.master if is_cut else like).shape, state_device(groups[weight.master], weight, key)
             value = states[weight.master][key] = torch.empty(shape, dtype=like.dtype, device=device)
-            tensors[stored_key] = _like_master(weight, value) if is_moment else Part.whole(value)
+            tensors[stored_key] = _like_master(weight, value) if is_cut else Part.whole(value)
         return tensors
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
+    def _restore(self, state: Mapping[str, Any], settings: list[dict[str, Any]]) -> None:
         updater, randomness = self._parts.updater, self._parts.passes.randomness
-        for group, settings in zip(self._optimizer.param_groups, state["optimizer"]["groups"], strict=True):
-            group.update(settings)
+        for group, saved in zip(self._optimizer.param_groups, settings, strict=True):
+            group.update(saved)
         updater.steps, (randomness.seed, randomness.rounds) = state["steps"], state["random"]
         if state["loss_scale"] and updater.scale.growth_interval:
             updater.scale.value, updater.scale.good_steps = state["loss_scale"]

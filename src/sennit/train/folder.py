@@ -1,7 +1,9 @@
 """The folder that a run writes to. A kill at any moment leaves it fit to resume or to start again."""
 
+import glob
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +18,7 @@ from sennit.errors import StorageError
 # The ranks of a run that was killed a moment ago may take this long to go.
 LOCK_WAIT_SECONDS = 2.0
 HEADING = "# The options of this run, for `sennit train --config`.\n"
+PATHS = ("model", "data", "out", "cache_dir")
 NOT_STORED = ("overwrite", "allow_changes")
 
 
@@ -79,8 +82,8 @@ class RunFolder:
         """Writes a file that `--config` takes, from any working folder."""
         lines = [HEADING]
         for key, value in values.items():
-            if key == "out" or (key in ("model", "data") and os.path.exists(value)):
-                value = os.path.abspath(value)
+            if key in PATHS and value is not None:
+                value = _from_anywhere(key, os.fspath(value))
             elif key == "clip" and value is None:
                 value = "none"
             if value is not None and key not in NOT_STORED:
@@ -128,3 +131,14 @@ class RunFolder:
         self._scratch.mkdir()
         yield self._scratch
         shutil.rmtree(self._scratch)
+
+
+def _from_anywhere(key: str, value: str) -> str:
+    """The value of one of `PATHS`, as it must be written to mean the same in any working folder."""
+    path = os.path.expanduser(value) if key in ("data", "cache_dir") else value
+    if key in ("out", "cache_dir") or os.path.exists(path):
+        return os.path.abspath(path)
+    if key == "data" and re.search(r"[*?[]", path):
+        # The working folder's own name may look like a pattern.
+        return os.path.join(glob.escape(os.getcwd()), path)
+    return value  # A Hub name.
