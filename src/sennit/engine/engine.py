@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sennit.checkpoint.gather import gather_everywhere, gather_on_first
+from sennit.checkpoint.gather import Gatherer, gather_everywhere
 from sennit.engine.batch import Batch, Cutter, Share, count_rows, padding_mask
 from sennit.engine.parts import Parts
 from sennit.engine.passes import Tally
@@ -193,11 +193,9 @@ class Engine:
         Of a PeftModel it writes the adapter or, with `merge`, the model with the adapter added to its weights.
         """
         parts = self._parts
-
-        def fetch(layer: list[Weight]) -> list[torch.Tensor]:
-            return gather_on_first(layer, {weight: weight.master for weight in layer if weight.held}, parts.world)
-
-        contents = Contents(parts.skeleton, parts.weights, fetch, parts.adapter)
+        masters = {weight: weight.master for weight in parts.weights if weight.held}
+        gatherer = Gatherer(parts.weights, masters, parts.world)
+        contents = Contents(parts.skeleton, parts.weights, gatherer.fetch, parts.adapter, gatherer.owners)
         export_model(contents, parts.world, Path(folder), dtype, overwrite, merge)
 
     def _gather(self, weights: list[Weight], parts: Mapping[Weight, torch.Tensor]) -> dict[str, torch.Tensor]:

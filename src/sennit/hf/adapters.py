@@ -1,17 +1,15 @@
 """What has to be known of a model's LoRA adapter to give it back in peft's form, or merged. It needs no peft."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from sennit.checkpoint.gather import Fetch, Piece
 from sennit.errors import ModelError
 from sennit.kernels.adapted import factor_names
 from sennit.weights import Weight
-
-Fetch = Callable[[list[Weight]], list[torch.Tensor]]
-"""Gives the whole tensors on rank 0, and nothing on the others."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +40,16 @@ class Adapter:
             if name in self.updates:
                 raise ModelError(f"{name} is tied to another weight, which a merge would change. Export the adapter.")
 
-        def fetch_merged(layer: list[Weight]) -> list[torch.Tensor]:
-            updated = [weight.name for weight in layer if weight.name in self.updates]
-            wanted = layer + [by_name[factor] for name in updated for factor in factor_names(name)]
-            wholes = {weight.name: whole for weight, whole in zip(wanted, fetch(wanted), strict=False)}
-            for name in updated if wholes else ():
-                (scale, transposed), (a, b) = self.updates[name], map(wholes.pop, factor_names(name))
-                wholes[name] += (a.mT @ b.mT if transposed else b @ a).mul_(scale)
-            return list(wholes.values())
+        def fetch_merged(piece: Piece, rank: int) -> torch.Tensor | None:
+            if (name := piece.weight.name) not in self.updates:
+                return fetch(piece, rank)
+            # The sum is rounded once. A stack's factors have a row for each expert, as the stack has.
+            terms = (by_name[each] for each in (name, *factor_names(name)))
+            base, a, b = (fetch(Piece(weight, torch.float32, piece.rows), rank) for weight in terms)
+            if base is None or a is None or b is None:
+                return None
+            scale, transposed = self.updates[name]
+            return base.add_((a.mT @ b.mT if transposed else b @ a).mul_(scale)).to(piece.dtype)
 
         factors = {factor for name in self.updates for factor in factor_names(name)}
         return [weight for weight in weights if weight.name not in factors], fetch_merged

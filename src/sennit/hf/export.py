@@ -1,10 +1,11 @@
-"""Writes a model as safetensors files that `from_pretrained` loads, one layer at a time."""
+"""Writes a model as safetensors files that `from_pretrained` loads. Each rank writes its own share."""
 
+import itertools
 import json
 import os
-import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +14,13 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from sennit.checkpoint.gather import whole_dtype
+from sennit.checkpoint.gather import Fetch, Piece, whole_dtype
 from sennit.checkpoint.state import newest_state
 from sennit.checkpoint.tensors import Part, PartReader
 from sennit.errors import OptionError
-from sennit.hf.adapters import Adapter, Fetch
+from sennit.hf.adapters import Adapter
 from sennit.hf.opening import build_model, read_config
+from sennit.hf.shards import Shard
 from sennit.hf.writers import AdapterWriter, ModelWriter
 from sennit.region import Region
 from sennit.weights import Weight
@@ -35,6 +37,8 @@ class Contents(NamedTuple):
     weights: Sequence[Weight]
     fetch: Fetch
     adapter: Adapter | None = None
+    owners: Callable[[Piece], Counter[int]] = lambda _: Counter()
+    """How many of a piece's elements each rank owns."""
 
 
 def export_model(
@@ -45,30 +49,53 @@ def export_model(
     overwrite: bool,
     merge: bool = False,
 ) -> None:
-    """Rank 0 writes. A model with an adapter gives that alone, unless it is to be merged."""
-    (skeleton, weights, fetch, adapter), dtype = contents, _export_dtype(dtype)
+    """A collective. A model with an adapter gives that alone, unless it is to be merged."""
+    (skeleton, weights, fetch, adapter, owners), dtype = contents, _export_dtype(dtype)
     if adapter and merge:
         weights, fetch = adapter.merging(weights, fetch)
         adapter = None
-    layers: dict[str, list[Weight]] = {}
-    for weight in (weight for weight in weights if adapter is None or weight.name in adapter.saved):
-        numbered = re.match(r".*?(^|\.)\d+\.", weight.name)
-        layers.setdefault(numbered[0] if numbered else weight.name.rpartition(".")[0], []).append(weight)
-    writer = AdapterWriter(folder, dtype, adapter) if adapter else ModelWriter(folder, dtype, skeleton, len(layers))
+    pieces = [Piece(weight, _type_in_file(weight, dtype)) for weight in weights]
+    writer = (
+        AdapterWriter(folder, dtype, world, pieces, adapter)
+        if adapter
+        else ModelWriter(folder, dtype, world, pieces, skeleton)
+    )
+    ranks = writer.start(overwrite)
     try:
-        with world.together():
-            if world.rank == 0:
-                writer.start(overwrite)
-        for layer in layers.values():
-            wholes = fetch(layer)
+        queues = _assign(writer.shards, ranks, owners)
+        # In a round each rank gathers at most one file's values, and then all write at once.
+        for files in itertools.zip_longest(*queues.values()):
+            tasks = {rank: file for rank, file in zip(queues, files, strict=True) if file}
+            mine = {}
+            for rank, piece in ((rank, piece) for rank, file in tasks.items() for piece in writer.shards[file]):
+                if (value := fetch(piece, rank)) is not None:
+                    mine[piece] = value
             with world.together():
-                if world.rank == 0:
-                    writer.add(layer, wholes)
-        with world.together():
-            if world.rank == 0:
-                writer.finish()
+                if world.rank in tasks:
+                    writer.write(tasks[world.rank], mine)
+        writer.finish()
     finally:
         writer.discard()
+
+
+def _type_in_file(weight: Weight, dtype: torch.dtype) -> torch.dtype:
+    # Buffers, such as a router's selection bias, need all their digits.
+    may_round = weight.is_parameter and weight.dtype.is_floating_point and not weight.keeps_digits
+    return dtype if may_round else whole_dtype(weight)
+
+
+def _assign(
+    shards: Mapping[str, Shard], ranks: list[int], owners: Callable[[Piece], Counter[int]]
+) -> dict[int, list[str]]:
+    """Each rank's files. Of the ranks that own much of a file, the one with the least to write so far gets it."""
+    queues, load = {rank: list[str]() for rank in ranks}, Counter[int]()
+    for file, shard in shards.items():
+        owned = sum(map(owners, shard), Counter[int]())
+        most = max(owned[rank] for rank in ranks)
+        chosen = min((rank for rank in ranks if 2 * owned[rank] >= most), key=lambda rank: (load[rank], -owned[rank]))
+        queues[chosen].append(file)
+        load[chosen] += sum(piece.nbytes for piece in shard)
+    return queues
 
 
 def describe_model(skeleton: Any, weights: Sequence[Weight], adapter: Adapter | None) -> dict[str, Any]:
@@ -98,7 +125,7 @@ def export_checkpoint(
     merge: bool = False,
     trust_remote_code: bool = False,
 ) -> None:
-    """Runs in one process, with one layer in memory at a time."""
+    """Runs in one process, with one file's values in memory at a time."""
     world = World(torch.device("cpu"), Group(), Group())
     path, state = newest_state(checkpoint, world)
     reader, weights = PartReader(path), []
@@ -111,10 +138,10 @@ def export_checkpoint(
             Weight(record["names"], [], shape, stored.dtype, record["may_round"], False, Region.whole(shape))
         )
 
-    def fetch(layer: list[Weight]) -> list[torch.Tensor]:
-        wholes = {WEIGHT.format(weight.name): torch.empty(weight.shape, dtype=whole_dtype(weight)) for weight in layer}
-        reader.fill({key: Part.whole(whole) for key, whole in wholes.items()})
-        return list(wholes.values())
+    def fetch(piece: Piece, _rank: int) -> torch.Tensor:
+        value = torch.empty(piece.region.shape, dtype=piece.dtype)
+        reader.fill({WEIGHT.format(piece.weight.name): Part(piece.weight.shape, piece.region, value)})
+        return value
 
     adapter = state["model"].get("adapter")
     contents = Contents(_rebuild(state["model"], trust_remote_code), weights, fetch, adapter and Adapter(**adapter))

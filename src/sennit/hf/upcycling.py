@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 
+from sennit.checkpoint.gather import Piece
 from sennit.errors import ModelError, StorageError
 from sennit.hf.export import Contents, export_model
 from sennit.hf.opening import build_model, find_origins, has_vocabulary, open_model
@@ -32,7 +33,7 @@ Read = Callable[[str], torch.Tensor]
 
 
 def upcycle(name: str, out: Path, experts: int, top_k: int, seed: int, revision: str | None) -> str:
-    """Holds one layer in memory at a time. Returns a summary."""
+    """Holds one file's values in memory at a time. Returns a summary."""
     dense = open_model(name, seed=seed, revision=revision)
     origin, family = find_origins(dense)[dense][0], dense.config.model_type
     if family not in MOE_FAMILY or not type(dense).__name__.endswith("ForCausalLM"):
@@ -58,7 +59,12 @@ def upcycle(name: str, out: Path, experts: int, top_k: int, seed: int, revision:
         partial(_grown, moe, read, torch.Generator().manual_seed(seed)),
         {origin.dtype(w.name) for w in weights},
     )
-    contents = Contents(moe, list_weights(moe), lambda layer: [grow(weight.name) for weight in layer])
+
+    def fetch(piece: Piece, _rank: int) -> torch.Tensor:
+        piece.region.take(grow(piece.weight.name), value := torch.empty(piece.region.shape, dtype=piece.dtype))
+        return value
+
+    contents = Contents(moe, list_weights(moe), fetch)
     dtype = types.pop() if len(types) == 1 and types <= set(DTYPES.values()) else torch.float32
     export_model(contents, World(torch.device("cpu"), Group(), Group()), out, dtype, overwrite=False)
     sizes = f"{moe.num_parameters():,} parameters, from {dense.num_parameters():,}"

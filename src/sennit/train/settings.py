@@ -79,7 +79,7 @@ class Settings:
     rank_timeout: float = 60.0
     """Seconds of silence from a rank after which the run stops."""
     step_timeout: float = 1200.0
-    """Seconds that a step, a save or the export may take on several ranks before the run stops."""
+    """Seconds that a step may take on several ranks, or a save or the export may stand still, before the run stops."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard. Needs the tensorboard extra."""
     allow_changes: bool = False
