@@ -8,6 +8,7 @@ from torch import nn
 
 from sennit.errors import ModelError
 from sennit.hf import traits
+from sennit.hf.rotary import length_dependent_rotaries
 from sennit.moe.balance import BiasBalance, LayerBalance, Term, ZLoss
 from sennit.moe.experts import ExpertList
 from sennit.moe.layer import MoE
@@ -54,8 +55,16 @@ class Balancing:
             self.bias = BiasBalance(list(filter(None, biases)), options.bias_rate)
         dropless = {layer.experts for layer in self.own_layers if layer.router.options.capacity_factor is None}
         own = {layer.experts for layer in self.own_layers} | {m for m in experts.values() if isinstance(m, ExpertList)}
-        self.couples_rows = self.has_balance_term or bool(own - dropless)
+        self.rotaries = length_dependent_rotaries(model)
+        self.couples_rows = self.has_balance_term or bool(own - dropless) or bool(self.rotaries)
         """Whether the objective depends on which rows share a micro-batch."""
+        asked = {"balance": options.balance == "layer", "balance_weight": options.balance_weight is not None}
+        asked["balance"] |= (
+            options.balance != "model" and traits.training_keywords(model).get("output_router_logits") is False
+        )
+        asked["z_weight"] = options.z_weight > 0
+        self.only_in_step = [f"{name}={getattr(options, name)!r}" for name, is_asked in asked.items() if is_asked]
+        """The options that would change the loss, which a hand-written loop makes itself."""
 
     def watch(self) -> RoutingWatch:
         return RoutingWatch(list(self._layers), list(self._layers.values()), self._routers if self.terms else [])

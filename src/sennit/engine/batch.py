@@ -93,6 +93,8 @@ class Cutter:
     ) -> None:
         self._world, self._data, self.micro_batch, self._check = world, data, micro_batch, check
         self._stages = stages
+        self.is_whole = False
+        """Whether, without a `micro_batch`, all rows share one pass."""
 
     def agree(self, batch: Batch, local: bool) -> Batch | None:
         """Raises on every rank unless the batches are usable and fit together. Returns one row of the whole batch."""
@@ -103,8 +105,8 @@ class Cutter:
             digest, failure = _digest(batch), None
         except DataError as error:
             rows, digest, failure = 0, -1, error
-        mine = torch.tensor([digest, local, self._data.index if local else 0], device=self._world.device)
-        digests, modes, owners = self._world.everyone.stack(mine).T.tolist()
+        mine = torch.tensor([digest, local, self._data.index if local else 0])
+        digests, modes, owners = self._world.control.stack(mine).T.tolist()
         if -1 in digests:
             raise next(error for error in self._world.gather_objects(failure) if error is not None)
         if len(set(modes)) > 1:
@@ -125,11 +127,12 @@ class Cutter:
         if row is None:
             return Share([], 0, 0)
         rows, ranks = count_rows(batch), 1 if local else self._data.size
-        size = self.micro_batch or default_micro_batch(rows, ranks, self._stages)
+        size = self.micro_batch or (max(1, rows) if self.is_whole else default_micro_batch(rows, ranks, self._stages))
         pieces, tokens = -(-rows // size), count_tokens(batch) if rows else 0
         if local:
-            totals = torch.tensor([pieces, count, tokens], dtype=torch.float64, device=self._world.device)
-            all_pieces, counts, all_tokens = self._data.stack(totals).T.tolist()
+            totals = torch.tensor([self._data.index, pieces, count, tokens], dtype=torch.float64)
+            by_data_rank = {index: rest for index, *rest in self._world.control.stack(totals).tolist()}
+            all_pieces, counts, all_tokens = zip(*(by_data_rank[index] for index in sorted(by_data_rank)), strict=True)
             mine, offset, rounds = range(pieces), int(sum(all_pieces[: self._data.index])), int(max(all_pieces))
             count, tokens = sum(counts), int(sum(all_tokens))
         else:

@@ -25,8 +25,10 @@ from sennit.engine.structure import check_model, find_block_lists, recompute_in_
 from sennit.engine.task import CountFunction, LossFunction, Task
 from sennit.errors import ModelError, OptionError
 from sennit.hf import traits
+from sennit.hf.host_checks import HostChecks
 from sennit.hf.lora import adopt
 from sennit.hf.precision import mark_exceptions
+from sennit.hf.rotary import forget_earlier_passes
 from sennit.kernels.grouped import require_triton
 from sennit.kernels.products import tune_linear_layers
 from sennit.layout import Layout
@@ -118,7 +120,9 @@ def parallelize(
         tune_linear_layers(model)
     if traits.take_over_recomputation(model) or settings.recompute:
         for block in blocks:
-            recompute_in_backward(block)
+            recompute_in_backward(block, world.device)
+    for rotary in balancing.rotaries:
+        forget_earlier_passes(rotary)
 
     root, dtype = Root(model), DTYPES[settings.precision]
     if staging:
@@ -136,8 +140,10 @@ def parallelize(
 
     watch = balancing.watch()
     passes = Passes(root, task, vocabulary, watch, balancing.terms, Randomness(seed, world.device), world.device, dtype)
+    if world.device.type != "cpu" and traits.stock_model(model) is not None:
+        passes.host_checks = HostChecks(blocks)
     updater = Updater(weights, storage, optimizer, settings.clip, LossScale.for_precision(settings.precision))
-    # A balance term or a capacity depends on which rows share a micro-batch, so that must not follow the layout.
+    # Where the objective depends on which rows share a micro-batch, that must not follow the layout.
     micro_batch = settings.micro_batch or (1 if balancing.couples_rows else None)
     runner = Runner(passes, storage)
     if staging:

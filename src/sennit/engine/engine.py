@@ -1,5 +1,7 @@
 """Runs training steps on a model that `parallelize` has laid out."""
 
+import itertools
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +13,7 @@ import torch
 from torch import nn
 
 from sennit.checkpoint.gather import Gatherer, gather_everywhere
-from sennit.engine.batch import Batch, Cutter, Share, count_rows, padding_mask
+from sennit.engine.batch import Batch, Cutter, MicroBatch, Share, count_rows, padding_mask, take_rows
 from sennit.engine.parts import Parts
 from sennit.engine.passes import Tally
 from sennit.engine.report import Report, merge
@@ -21,6 +23,10 @@ from sennit.hf.export import Contents, export_model
 from sennit.layout import Layout
 from sennit.options import require_count
 from sennit.weights import Weight
+
+log = logging.getLogger("sennit")
+ROUNDING = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+"""The share by which a loss may change through rounding alone, and the experts that it makes a token choose."""
 
 
 class Engine:
@@ -33,6 +39,11 @@ class Engine:
         self._since_update: Report | None = None
         self._by_hand: Tally | None = None
         self._awaits_backward = False
+        self._unheeded = parts.balancing.only_in_step if parts.world.rank == 0 else []
+        # transformers' language models keep rows apart, but for what `Balancing` has found.
+        is_cut = parts.layout.dp * parts.layout.pp > 1
+        self._may_couple_rows = is_cut and parts.passes.task.uses_own_loss and not parts.passes.task.shifts
+        parts.updater.optimizer.register_step_pre_hook(self._refuse_step_by_hand)
         self._saver = Saver(parts)
         self._timing, self._seconds = parts.passes.stopwatch.timing, dict[str, float]()
 
@@ -124,6 +135,9 @@ class Engine:
         with passes.randomness.of(self.data_rank), passes.watch.watching(padding_mask(kwargs)) as routing:
             output = passes.root(lambda: self.model(*args, **kwargs))
         if torch.is_grad_enabled():
+            if unheeded := " and ".join(self._unheeded):
+                log.warning("engine(...) trains on the loss that you pass, so %s has no effect. Use step.", unheeded)
+                self._unheeded = []
             self._awaits_backward = self._awaits_backward or self._by_hand is None
             passes.randomness.rounds += 1
             passes.watch.add_counts(routing, self._hand_tally().counts)
@@ -198,6 +212,15 @@ class Engine:
         contents = Contents(parts.skeleton, parts.weights, gatherer.fetch, parts.adapter, gatherer.owners)
         export_model(contents, parts.world, Path(folder), dtype, overwrite, merge)
 
+    def _refuse_step_by_hand(self, *_: Any) -> None:
+        parts = self._parts
+        has_gradients = self._since_update or self._by_hand or any(store.used for store in parts.storage.trainable)
+        if has_gradients and not parts.updater.is_stepping:
+            raise OptionError(
+                "optimizer.step() does not see the engine's gradients, and would train nothing. Call engine.update() "
+                "in its place, or engine.step() in a DeepSpeed script."
+            )
+
     def _gather(self, weights: list[Weight], parts: Mapping[Weight, torch.Tensor]) -> dict[str, torch.Tensor]:
         wholes, adapter = gather_everywhere(weights, parts, self._parts.world), self._parts.adapter
         return adapter.in_peft_form(wholes, adapter.names) if adapter else wholes
@@ -211,6 +234,8 @@ class Engine:
                 self._learn_shift(row)
             if self._may_have_own_term:
                 self._look_for_own_term(row)
+            if self._may_couple_rows and self.micro_batch is None and not local and count_rows(batch) > 1:
+                self._look_for_coupled_rows(take_rows(batch, 0, 2))
         return self._cutter.cut(batch, local, row, task.count(batch) if count_rows(batch) else 0)
 
     def _learn_shift(self, row: Batch) -> None:
@@ -235,6 +260,25 @@ class Engine:
             self._cutter.micro_batch = 1
         self._may_have_own_term = not self.model.training
 
+    def _look_for_coupled_rows(self, pair: Batch) -> None:
+        """A model whose rows affect each other, as through a mean over the batch, must see the batch in one pass."""
+        self._may_couple_rows = False
+
+        def summed_loss(*groups: Batch) -> float:
+            passes = [MicroBatch(rows, next(numbers)) for rows in groups]
+            return self._evaluate(Share(passes, 1, 1)).loss
+
+        # Each pass has random numbers of its own, so a loss that is only noisy shows in the first two.
+        numbers, rows = itertools.count(), [take_rows(pair, row, row + 1) for row in (0, 1)]
+        together, again, apart = summed_loss(pair), summed_loss(pair), summed_loss(*rows)
+        if together == again and abs(together - apart) > ROUNDING[self._parts.passes.dtype] * abs(together):
+            self._cutter.is_whole = True
+            if self.rank == 0:
+                log.warning(
+                    "The loss of two rows in one pass is not the sum of their losses alone. To give one process's "
+                    "result, each batch runs as one pass on one rank. Set micro_batch to cut it, in every layout alike."
+                )
+
     def _forward_backward(self, batch: Batch, local: bool) -> Tally:
         passes = self._parts.passes
         with self._timing("sync"):
@@ -255,7 +299,7 @@ class Engine:
         with self._timing("sync"):
             # All of a step's numbers travel in one collective.
             numbers = (part for each in tallies for part in self._numbers(each))
-            survey, *sums = self._sum(self._parts.updater.survey(), *numbers)
+            survey, *sums = self._sum(self._parts.updater.survey(self.device), *numbers)
         report = self._since_update
         for place, each in enumerate(tallies):
             report = merge(report, self._report(each, sums[2 * place : 2 * place + 2]))

@@ -15,6 +15,7 @@ from sennit.engine.batch import Batch, MicroBatch, Share, count_tokens, padding_
 from sennit.engine.head import Vocabulary
 from sennit.engine.task import Task, first_output
 from sennit.errors import SennitError
+from sennit.hf.host_checks import HostChecks
 from sennit.moe.balance import Term
 from sennit.moe.watch import RoutingWatch
 from sennit.pipeline.visit import Visit
@@ -66,6 +67,7 @@ class Passes:
     randomness: Randomness
     device: torch.device
     dtype: torch.dtype
+    host_checks: HostChecks | None = None
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.device)
@@ -93,11 +95,15 @@ class Passes:
 
     def _forward(self, micro: MicroBatch, tally: Tally, visit: Visit) -> Any:
         batch, seeding = self.to_device(dict(micro.inputs)), partial(self.randomness.of, micro.number)
-        inputs = self.to_model(self.task.inputs(batch, with_loss=not tally.predicting))
+        # Counted as the user gave it, in host memory, so that the host does not wait for the device.
+        count = self.task.count(micro.inputs) if self.task.uses_own_loss and not tally.predicting else None
+        inputs = self.to_model(self.task.inputs(batch, with_loss=not tally.predicting, has_labels=count != 0))
+        unchanged = {key: micro.inputs[key] for key in inputs if key in batch and inputs[key] is batch[key]}
         fusing = self.vocabulary.fusing() if self.task.uses_own_loss and not tally.predicting else nullcontext()
         with seeding(), self.watch.watching(padding_mask(batch)) as routing, fusing:
-            output = visit.run(lambda: self.root.model(**inputs), seeding)
-            loss = self._task_loss(output, batch, micro, tally, visit) if visit.is_last else None
+            with self.host_checks.until_first_block(inputs, unchanged) if self.host_checks else nullcontext():
+                output = visit.run(lambda: self.root.model(**inputs), seeding)
+            loss = self._task_loss(output, batch, count, micro, tally, visit) if visit.is_last else None
         if not micro.is_filler:
             self.watch.add_counts(routing, tally.counts)
         before = visit.carried.split([term.formula.width for term in self.terms] or [1])
@@ -114,10 +120,12 @@ class Passes:
             objective = objective + term.weight * value
         return objective
 
-    def _task_loss(self, output: Any, batch: Batch, micro: MicroBatch, tally: Tally, visit: Visit) -> torch.Tensor:
+    def _task_loss(
+        self, output: Any, batch: Batch, count: float | None, micro: MicroBatch, tally: Tally, visit: Visit
+    ) -> torch.Tensor:
         try:
             if not tally.predicting:
-                return self.task.summed_loss(output, batch)
+                return self.task.summed_loss(output, batch, count)
             if not micro.is_filler:
                 tally.outputs[micro.number] = first_output(output).cpu().clone()
         except SennitError as error:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sennit.engine.ghost import example_inputs, ghost_of, skipping_products
 from sennit.engine.structure import find_block_lists
 from sennit.errors import ModelError, SennitError
+from sennit.hf.plans import SHAPE_ONLY, use_portable_attention
 from sennit.layout import Layout
 from sennit.moe.sharded import find_experts
 from sennit.options import Options
@@ -30,6 +31,8 @@ class Probe:
 
     def __init__(self, skeleton: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self._ghost, self._device, self._dtype = ghost_of(skeleton, device, dtype), device, dtype
+        # Flash attention needs a GPU and 16 bits, and a trace cannot see into it or into flex attention.
+        use_portable_attention(self._ghost, SHAPE_ONLY)
         self._training: bool | None = None
         paths = {module: path for path, module in skeleton.named_modules()}
         lists = [

@@ -1,7 +1,8 @@
 """Finds a model's blocks, and refuses models that no layout could train correctly."""
 
-from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -31,8 +32,14 @@ def find_block_lists(model: nn.Module) -> list[list[nn.Module]]:
     return [blocks for blocks in found if any(map(is_stock_block, blocks))] or found
 
 
-def recompute_in_backward(block: nn.Module) -> None:
-    block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+def recompute_in_backward(block: nn.Module, device: torch.device) -> None:
+    # `checkpoint` restores the generators of its positional tensors' devices only, and a block may get none.
+    forward, on_device = block.forward, torch.empty(0, device=device)
+
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(lambda _, *args: forward(*args, **kwargs), on_device, *args, use_reentrant=False)
+
+    block.forward = recomputed
 
 
 def check_model(model: nn.Module, weights: list[Weight], layout: Layout) -> None:

@@ -87,20 +87,21 @@ class Task:
             labels = labels[..., 1:]
         return int((labels != IGNORED).sum())
 
-    def inputs(self, batch: Batch, with_loss: bool) -> dict[str, Any]:
+    def inputs(self, batch: Batch, with_loss: bool, has_labels: bool = True) -> dict[str, Any]:
         inputs = {key: value for key, value in batch.items() if self._accepted is None or key in self._accepted}
         for key in {"labels", "shift_labels"} & set(inputs):
             is_required = key in self._parameters and self._parameters[key].default is inspect.Parameter.empty
             if not with_loss and not is_required:
                 del inputs[key]
-            elif with_loss and self._loss_fn is None and self.count(batch) == 0:
+            elif not has_labels:
                 # The mean over no labels is NaN, and zero times NaN stays NaN.
                 inputs[key] = torch.zeros_like(inputs[key])
         return inputs | self._keywords
 
-    def summed_loss(self, output: Any, batch: Batch) -> torch.Tensor:
+    def summed_loss(self, output: Any, batch: Batch, count: float | None = None) -> torch.Tensor:
+        """`count` is this batch's, if the caller has it."""
         if self._loss_fn is None:
-            return _own_loss(output).float() * self.count(batch)
+            return _own_loss(output).float() * (self.count(batch) if count is None else count)
         loss = self._loss_fn(output, batch)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"

@@ -84,5 +84,5 @@ class BiasBalance:
     def update(self, tokens_per_expert: Sequence[Sequence[int]]) -> None:
         for bias, layer in zip(self.biases, tokens_per_expert, strict=True):
             if bias.held:
-                counts = torch.tensor(layer, device=bias.master.device)
+                counts = torch.tensor(layer).to(bias.master.device, non_blocking=True)
                 bias.master += self.rate * (counts.sum() - counts * len(counts)).sign().view_as(bias.master)

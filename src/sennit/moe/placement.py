@@ -60,7 +60,7 @@ class Placement:
 
     def locate(self, choices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The rank and the slot of each choice. A choice past the last expert gets a rank and a slot past the last."""
-        self._table = self._table.to(choices.device)
+        self._table = self._table.to(choices.device, non_blocking=True)
         homes = self._table[choices.clamp(max=self.experts)]
         return homes[..., 0], homes[..., 1]
 

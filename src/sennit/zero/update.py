@@ -42,16 +42,18 @@ class Updater:
     def __init__(
         self, weights: Sequence[Weight], storage: Storage, optimizer: Any, clip: float | None, scale: LossScale
     ) -> None:
-        self.scale, self.steps = scale, 0
+        self.scale, self.steps, self.is_stepping = scale, 0, False
         self._stores = [storage.stores.get(weight) for weight in weights if weight.trainable]
         self._storage, self.optimizer, self._clip = storage, optimizer, clip
 
-    def survey(self) -> torch.Tensor:
+    def survey(self, device: torch.device) -> torch.Tensor:
         """This rank's share of the squared norm, then which weights it has a gradient for. Sum it over all ranks."""
         self._storage.finish_sums()
         owned = [store.gradient() for store in self._storage.trainable if store.weight.owned]
         used = [store is not None and store.used for store in self._stores]
-        return torch.tensor([_squared_norm(owned), *used], dtype=torch.float64)
+        survey = torch.tensor([0, *used], dtype=torch.float64).to(device, non_blocking=True)
+        survey[:1] += _squared_norm(owned)
+        return survey
 
     def apply(self, survey: torch.Tensor) -> tuple[float, bool]:
         """Takes the summed survey. Returns the norm, and whether the step was skipped."""
@@ -84,11 +86,15 @@ class Updater:
             optimizer.grad_scale = torch.full((), divisor, device=next(iter(gradients)).device)
         elif divisor != 1 and gradients:
             torch._foreach_div_(list(gradients.values()), divisor)
-        optimizer.step()
+        self.is_stepping = True
+        try:
+            optimizer.step()
+        finally:
+            self.is_stepping = False
         vars(optimizer).pop("grad_scale", None)
 
 
-def _squared_norm(tensors: list[torch.Tensor]) -> float:
+def _squared_norm(tensors: list[torch.Tensor]) -> torch.Tensor | float:
     tensors = [tensor for tensor in tensors if tensor.numel()]
     if not tensors:
         return 0.0
@@ -97,4 +103,4 @@ def _squared_norm(tensors: list[torch.Tensor]) -> float:
     else:
         # Row by row, because the CPU's fp32 sum over millions of elements loses digits.
         norms = torch.cat([torch.linalg.vector_norm(tensor, dim=-1).flatten() for tensor in tensors])
-    return float(norms.double().square().sum())
+    return norms.double().square().sum()
