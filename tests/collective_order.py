@@ -20,7 +20,7 @@ class Call(NamedTuple):
     group: str
     ranks: tuple[int, ...]
     """Those that take part. Of a send or a receive: the sender, then the receiver."""
-    payload: tuple
+    payload: frozenset
     """What must be the same on all of them."""
     on_host: bool = False
 
@@ -67,8 +67,8 @@ class Recorder:
             return None
         kind, ranks = operator.overloadpacket.__name__.strip("_"), tuple(dist.get_process_group_ranks(group))
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-        # Each rank of an all-to-all has sizes of its own.
-        payload = tuple((tensor.dtype, None if "alltoall" in kind else tensor.numel()) for tensor in tensors)
+        # Each rank of an all-to-all has sizes of its own, and the root of a gather has more tensors than the others.
+        payload = frozenset((tensor.dtype, None if "alltoall" in kind else tensor.numel()) for tensor in tensors)
         if kind in ("send", "recv"):
             ranks = (dist.get_rank(), ranks[given["dst"]]) if kind == "send" else (ranks[given["src"]], dist.get_rank())
             kind = "send"

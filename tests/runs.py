@@ -8,14 +8,18 @@ import sys
 import threading
 import time
 from collections import Counter
+from unittest import mock
 
+import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
 from harness import on_ranks
+from sennit import Engine
 from sennit.cli import main
 from sennit.errors import RankError
 from sennit.train.demo import reference_text, write_untrained_model
+from stand_in import StandIn
 
 SHORT_RUN = ["--steps", "6", "--batch", "3", "--seq-len", "16", "--lr", "1e-2"]
 DROPOUT = ["--override", "attention_dropout=0.3"]
@@ -31,6 +35,22 @@ def command(inputs, out, *flags, model="model", data="text.txt"):
     recipe = dict(zip(SHORT_RUN[::2], SHORT_RUN[1::2], strict=True)) | {"--cache-dir": str(inputs / "cache")}
     kept = [word for flag, value in recipe.items() if flag not in flags for word in (flag, value)]
     return ["train", str(inputs / model), str(inputs / data), "--out", str(out), *kept, *flags]
+
+
+def run_on_stand_in(arguments):
+    """On a rank. Returns its collectives, and the host's waits in each step."""
+    waits, step = [], Engine.step
+
+    def counted(engine, batch):
+        assert engine.device.type == "cuda" and engine._parts.passes.dtype == torch.bfloat16
+        gpu.reset()
+        report = step(engine, batch)
+        waits.append(list(gpu.waits))
+        return report
+
+    with StandIn() as gpu, mock.patch.object(Engine, "step", counted):
+        assert main(arguments) == 0
+    return gpu.collectives.batches, waits
 
 
 def torchrun_line(ranks, *flags):

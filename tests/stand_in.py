@@ -133,6 +133,9 @@ class StandIn(TorchDispatchMode):
         strays = [tensor for tensor in tensors if self.place(tensor) == HOST and tensor.ndim and not tensor.is_meta]
         first = self.place(tensors[0])
         if name in COPIES:
+            # gloo ends a reduce-scatter with a copy from a buffer of its own, which no operator here has made.
+            if torch._C._current_graph_task_id() >= 0 and not hasattr(_storage(tensors[-1]), "place"):
+                return
             if (strays or first == HOST) and not kwargs.get("non_blocking", args[2:] == (True,)):
                 self._wait("a blocking copy")
         elif name in INDEXING and first == DEVICE and all(any(s is index for index in args[1]) for s in strays):

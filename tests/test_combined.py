@@ -41,6 +41,16 @@ def assert_layout_equal(drawn):
     assert_parity(model, ranks, clip=0.5, **options)
 
 
+def assert_layout_equal_on_stand_in(drawn):
+    model, ranks, options = drawn
+    assert_parity(model, ranks, stand_in=True, clip=0.5, **options)
+
+
 @pytest.mark.parametrize("examples", [3, pytest.param(10, marks=pytest.mark.slow)])
 def test_drawn_layouts(examples):
     settings(max_examples=examples, phases=["generate"])(given(layouts())(assert_layout_equal))()
+
+
+@pytest.mark.parametrize("examples", [1, pytest.param(10, marks=pytest.mark.slow)])
+def test_drawn_layouts_on_the_cuda_path_and_in_an_order_that_nccl_takes(examples):
+    settings(max_examples=examples, phases=["generate"])(given(layouts())(assert_layout_equal_on_stand_in))()

@@ -358,3 +358,28 @@ def bad_options_then_good_ones():
 def test_a_bad_option_is_one_error_on_every_rank_and_changes_nothing():
     steps = on_ranks(bad_options_then_good_ones, 3)[0]
     reference.assert_equal_steps(steps, in_one_process(partial(tiny_model, "mixtral")))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_stepping_the_optimizer_in_place_of_update_is_refused(by_hand):
+    model, batch = tiny_model("mixtral"), ragged_batch(2, 5)
+    optimizer = reference.sgd(model)
+    engine = sennit.parallelize(model, optimizer, precision="bf16")
+    engine.backward(engine(**batch).loss) if by_hand else engine.forward_backward(batch)
+    with pytest.raises(sennit.OptionError, match=r"Call engine.update\(\)"):
+        optimizer.step()
+    assert engine.update().grad_norm > 0
+    weights = engine.full_parameters()
+    optimizer.step()  # With no gradients waiting, it is as harmless as ever.
+    reference.assert_equal_tensors(engine.full_parameters(), weights, tolerance=0)
+
+
+@pytest.mark.parametrize("options", [{"balance": "layer"}, {"z_weight": 0.1}, {}], ids=str)
+def test_a_hand_written_loop_warns_once_of_terms_that_it_does_not_add(options, caplog):
+    model, plain, batch = tiny_model("mixtral"), tiny_model("mixtral"), ragged_batch(2, 5)
+    engine = sennit.parallelize(model, reference.sgd(model), **options)
+    for _ in range(2):
+        engine.backward(engine(**batch).loss)
+        plain(**batch).loss.backward()
+    assert [all(name in line for name in options) for line in caplog.messages] == [True] * len(options)
+    reference.assert_equal_tensors(engine.full_gradients(), {name: w.grad for name, w in plain.named_parameters()})

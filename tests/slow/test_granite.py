@@ -11,6 +11,9 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from collective_order import replay
+from harness import on_ranks
+from runs import column, run_on_stand_in
 from sennit.train.demo import reference_text
 
 pytestmark = pytest.mark.slow
@@ -69,6 +72,19 @@ def test_adapters_on_all_layers_learn_in_bf16(tmp_path):
             before = model(ids, labels=ids).loss.item()
     print(f"Loss under stock peft: {before:.3f} without the adapter, {after:.3f} with it")
     assert after < 0.9 * before
+
+
+def test_adapters_learn_on_the_cuda_path_with_a_gpus_defaults(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    recipe = "--steps 6 --batch 4 --micro-batch 1 --seq-len 32 --lr 5e-4 --lora-rank 8 --ep 2 --held-out 0.05"
+    arguments = ["train", GRANITE, str(tmp_path / "text.txt"), "--out", str(tmp_path / "run"), *recipe.split()]
+    collectives, waits = zip(*on_ranks(run_on_stand_in, 2, arguments, timeout=1800), strict=True)
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    before, after = column(tmp_path / "run", "held_out_loss")
+    print(f"Held-out loss {before:.3f} to {after:.3f}. Waits in each step: {list(map(len, waits[0]))}")
+    assert after < before and replay(collectives)
+    layers, passes = 24, 2
+    assert all(len(step) <= layers * passes + 3 for rank in waits for step in rank)
 
 
 def short_runs_losses(folder, degree):
