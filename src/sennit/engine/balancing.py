@@ -58,12 +58,13 @@ class Balancing:
         self.rotaries = length_dependent_rotaries(model)
         self.couples_rows = self.has_balance_term or bool(own - dropless) or bool(self.rotaries)
         """Whether the objective depends on which rows share a micro-batch."""
-        asked = {"balance": options.balance == "layer", "balance_weight": options.balance_weight is not None}
-        asked["balance"] |= (
-            options.balance != "model" and traits.training_keywords(model).get("output_router_logits") is False
-        )
-        asked["z_weight"] = options.z_weight > 0
-        self.only_in_step = [f"{name}={getattr(options, name)!r}" for name, is_asked in asked.items() if is_asked]
+        overrules_model = options.balance != "model" and "output_router_logits" in traits.training_keywords(model)
+        changes_loss = {
+            "balance": options.balance == "layer" or overrules_model,
+            "balance_weight": options.balance_weight is not None,
+            "z_weight": options.z_weight > 0,
+        }
+        self.only_in_step = [f"{name}={getattr(options, name)!r}" for name, does in changes_loss.items() if does]
         """The options that would change the loss, which a hand-written loop makes itself."""
 
     def watch(self) -> RoutingWatch:
