@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import sennit
 from sennit.engine.splitting import plan_splits
@@ -21,41 +23,52 @@ from sennit.verification.compare import Trial, run_trial
 from sennit.verification.samples import ragged_batch
 
 DENSE = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "gpt2", "bert"]
-MULTIMODAL = ["aria", "glm5_next", "minimax_m3_vl", "mistral4", "qwen3_vl_moe"]
+MULTIMODAL = ["aria", "glm5_next", "minimax_m3_vl", "mistral4", "qwen3_vl_moe", "qwen3_5_moe+vision"]
+"""With "+vision", a family that also has a class for text alone is built as its multimodal one."""
+COLUMNS = ["ep", "tp-pp", "gpu", "files"]
 BATCH = ragged_batch(3, 11, 100)
 INTRODUCTION = """# Models
 
 `make models` writes this page. It takes each causal language model of transformers {version} that has the shared
 experts interface, then some multimodal and dense ones, and shrinks it as [`sennit verify`](verify.md) does. All ran
-on the CPU, in fp32, on text alone.
+on the CPU, on text alone, and in fp32 unless the column says otherwise.
 
 - **EP**: equal to one process with `ep=2` on 2 ranks. For a dense model, with ZeRO 1 alone.
 - **TP** and **PP**: equal with `ep=2, tp=2, pp=2` on 4 ranks. Where that is refused, each is tried without the other.
+- **GPU defaults**: in bf16 with `zero=1` on 2 ranks, each with three micro-batches, it is
+  [within rounding](verify.md#in-16-bits) of one process. These are a GPU's settings, not a GPU.
 - **Files**: saved, opened with `open_model`, trained for a step on 2 ranks and exported. `from_pretrained` then gives
   the engine's logits.
 - **Whole under TP**: the modules that each TP rank holds and runs whole. The result is the same.
 
 {summary}
 
-| family | EP | TP | PP | files | whole under TP |
-|---|---|---|---|---|---|
+| family | EP | TP | PP | GPU defaults | files | whole under TP |
+|---|---|---|---|---|---|---|
 """
 
 
 def small_config(family: str) -> transformers.PreTrainedConfig:
-    return shrink(sample_config(family), ep=2, tp=2, layers=2)
+    name, _, vision = family.partition("+")
+    config = sample_config(name)
+    if vision:
+        config.architectures = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[name]]
+    return shrink(config, ep=2, tp=2, layers=2)
 
 
-def compare(config: transformers.PreTrainedConfig, ranks: int, **degrees: int) -> str:
+def compare(config: transformers.PreTrainedConfig, ranks: int, batch: dict = BATCH, **options: object) -> str:
     make = partial(seeded_model, config)
-    trial = Trial("", make, make, [BATCH], Options(clip=1.0, **degrees), {})
+    trial = Trial("", make, make, [batch], Options(clip=1.0, **options), {})
     try:
-        verdict = run_ranks(run_trial, ranks, trial, timeout=300)[0]
+        verdict = run_ranks(run_trial, ranks, trial, timeout=300, on_cpu=True)[0]
     except (sennit.ModelError, sennit.LayoutError) as error:
         return f"refused: {error}"
     except sennit.RankError as error:
         return f"CRASHED: {error}"
-    return "equal" if verdict else f"{verdict.outcome.upper()}: {verdict}"
+    closest = max(verdict.rows, key=lambda row: row.excess)
+    if not verdict:
+        return f"{verdict.outcome.upper()}: {verdict}"
+    return f"passes: {closest.error:.1e} of {closest.tolerance:.1e} allowed" if "precision" in options else "equal"
 
 
 def step_and_export(folder: Path, ep: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -72,7 +85,7 @@ def round_trip(config: transformers.PreTrainedConfig, ep: int) -> str:
         folder, model = Path(name), seeded_model(config)
         model.save_pretrained(folder / "saved")
         try:
-            logits = run_ranks(step_and_export, 2, folder, ep, timeout=300)[0]
+            logits = run_ranks(step_and_export, 2, folder, ep, timeout=300, on_cpu=True)[0]
         except sennit.SennitError as error:
             return f"CRASHED: {error}"
         for part, ours in zip(("saved", "exported"), logits, strict=True):
@@ -84,18 +97,26 @@ def round_trip(config: transformers.PreTrainedConfig, ep: int) -> str:
         return "equal" if not torch.equal(*logits) else "DIFFERENT: the step changed nothing"
 
 
-def check_family(family: str) -> dict[str, str]:
-    config, ep = small_config(family), 1 if family in DENSE else 2
-    results = {"ep": compare(config, 2, ep=ep), "all": compare(config, 4, ep=ep, tp=2, pp=2)}
-    is_refused = results["all"].startswith("refused")
-    results["tp"] = compare(config, 2, ep=ep, tp=2) if is_refused else results["all"]
-    results["pp"] = compare(config, 2, pp=2) if is_refused else results["all"]
-    return results | {"files": round_trip(config, ep)}
+def check_family(config: transformers.PreTrainedConfig, ep: int, columns: list[str]) -> dict[str, str]:
+    results = {}
+    if "ep" in columns:
+        results["ep"] = compare(config, 2, ep=ep)
+    if "tp-pp" in columns:
+        results["all"] = compare(config, 4, ep=ep, tp=2, pp=2)
+        is_refused = results["all"].startswith("refused")
+        results["tp"] = compare(config, 2, ep=ep, tp=2) if is_refused else results["all"]
+        results["pp"] = compare(config, 2, pp=2) if is_refused else results["all"]
+    if "gpu" in columns:
+        outcome = compare(config, 2, ragged_batch(6, 11, 100), precision="bf16", zero=1, micro_batch=1)
+        results["gpu"] = outcome.replace("refused", "REFUSED", 1)
+    if "files" in columns:
+        results["files"] = round_trip(config, ep)
+    return results
 
 
-def whole_under_tp(family: str) -> str:
+def whole_under_tp(config: transformers.PreTrainedConfig) -> str:
     try:
-        paths = plan_splits(seeded_model(small_config(family)), 2, None).replicated
+        paths = plan_splits(seeded_model(config), 2, None).replicated
     except sennit.LayoutError:
         return ""
     towers = [path for path in paths if re.search("vis(ion|ual)|audio|projector", path)]
@@ -106,21 +127,35 @@ def whole_under_tp(family: str) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="by default all")
-    parser.add_argument("--out", type=Path, help="where to write the table")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS, help="by default all")
+    choice.add_argument("--out", type=Path, help="where to write the table")
     arguments, moe = parser.parse_args(), moe_families()
-    start_server(["sennit.verification"])
+    families = arguments.families or [*moe, *MULTIMODAL, *DENSE]
+    # Imported once in the server, and not by each rank of each check.
+    modules = [model_type_to_module_name(family.partition("+")[0]) for family in families]
+    start_server(["sennit.verification", *(f"transformers.models.{name}.modeling_{name}" for name in modules)])
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     results, rows, reasons = {}, [], []
-    for family in arguments.families or [*moe, *MULTIMODAL, *DENSE]:
-        results[family] = result = check_family(family)
+    for family in families:
+        config = small_config(family)
+        results[family] = result = check_family(config, 1 if family in DENSE else 2, arguments.columns)
         print(family, {kind: text for kind, text in result.items() if text != "equal"} or "equal", flush=True)
-        cells = [result[kind].partition(":")[0] for kind in ("ep", "tp", "pp", "files")]
-        rows.append(f"| {' | '.join([family, *cells, whole_under_tp(family)])} |\n")
-        reasons += [f"- {family}: {result['all'].removeprefix('refused: ')}\n"] * result["all"].startswith("refused")
+        if arguments.out:
+            cells = [result[kind].partition(":")[0] for kind in ("ep", "tp", "pp", "gpu", "files")]
+            rows.append(f"| {' | '.join([family, *cells, whole_under_tp(config)])} |\n")
+            reasons += [f"- {family}: {result['all'].removeprefix('refused: ')}\n"] * result["all"].startswith(
+                "refused"
+            )
     checked = [results[family] for family in moe if family in results]
-    ep, combined, files = (sum(result[kind] == "equal" for result in checked) for kind in ("ep", "all", "files"))
-    summary = f"Of {len(checked)} MoE families, equal: {ep} under EP, {combined} under all three, {files} via files."
+    labels = {"ep": "under EP", "all": "under all three", "gpu": "with a GPU's defaults", "files": "via files"}
+    counts = [
+        f"{sum(each[kind].startswith(('equal', 'passes')) for each in checked)} {label}"
+        for kind, label in labels.items()
+        if kind in result
+    ]
+    summary = f"Of {len(checked)} MoE families, these pass: {', '.join(counts)}."
     print(summary)
     if arguments.out:
         page = INTRODUCTION.format(version=transformers.__version__, summary=summary) + "".join(rows)

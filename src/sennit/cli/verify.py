@@ -1,8 +1,7 @@
 """`sennit verify`."""
 
 import json as json_format
-from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
@@ -26,6 +25,8 @@ def verify(
 ) -> int:
     """Check that a layout gives one process's loss, gradients and weights. Exits with 0 if it does, and 1 if not.
 
+    It checks in fp32, then in the run's own precision, and on this machine's GPUs if it has any.
+
     Parameters
     ----------
     model
@@ -46,9 +47,12 @@ def verify(
     Layout.of(nproc, options)
     overrides = parse_overrides(override)
     start_server(["sennit.verification"])
+    import torch
+
     from sennit import verification
 
-    keywords: dict[str, Any] = asdict(options) | {"precision": "fp32", "revision": revision, "overrides": overrides}
+    keywords = options.keywords("cuda" if torch.cuda.is_available() else "cpu")
+    keywords |= {"revision": revision, "overrides": overrides}
     verdict = verification.verify(model, nproc=nproc, full=full, trust_remote_code=trust_remote_code, **keywords)
     print(json_format.dumps(verdict.as_dict(), indent=2) if json else verdict)
     return 0 if verdict else 1

@@ -1,6 +1,7 @@
 """`sennit.verify`: turns a name, a config or a model into a trial, and runs it on new ranks."""
 
 import copy
+import math
 import os
 import pickle
 from collections.abc import Mapping, Sequence
@@ -40,10 +41,11 @@ def verify(
     """Trains for a few steps on `nproc` new ranks, beside the unmodified model in one process, and compares the two.
 
     `model` is a module of your own, which needs a `batch`. Or it is a Hub name, a folder or a config, which is shrunk
-    unless `full` is set. `options` are those of `parallelize`. The check runs in fp32, and without dropout.
+    unless `full` is set. `options` are those of `parallelize`. The check runs without dropout: in fp32, then in
+    `precision`.
     """
     hooks = {name: options.pop(name) for name in HOOKS if name in options}
-    settings = replace(Options.from_keywords({"clip": 1.0} | options), precision="fp32")
+    settings = Options.from_keywords({"clip": 1.0} | options)
     layout = Layout.of(nproc, settings)
     batches = [batch] if isinstance(batch, Mapping) else list(batch or ())
     if not all(map(count_rows, batches)):
@@ -70,10 +72,34 @@ def verify(
             text = config.get_text_config()
             what = f"{config.model_type}, shrunk to {text.num_hidden_layers} layers of width {text.hidden_size}"
             make_model = make_unmodified = partial(seeded_model, config, trust_remote_code)
-        batches = batches or [ragged_batch(layout.dp + 2, 11, config.get_text_config().vocab_size)]
+        rows = 2 * layout.dp * (settings.micro_batch or 1) + 1
+        batches = batches or [ragged_batch(rows, 11, config.get_text_config().vocab_size)]
     degrees = ", ".join(f"{name}={getattr(settings, name)}" for name in ("ep", "tp", "pp", "zero"))
     trial = Trial(f"{what}, on {nproc} ranks with {degrees}", make_model, make_unmodified, batches, settings, hooks)
-    return run_ranks(run_trial, nproc, trial, preload=(__name__,))[0]
+    return _run_checks(trial, nproc, torch.cuda.device_count() if torch.cuda.is_available() else 0)
+
+
+def _run_checks(trial: Trial, nproc: int, gpus: int) -> Verdict:
+    """Stops at the first check that fails."""
+    whole, options = Verdict(trial.subject, ()), trial.options
+    places = [("", nproc, options, False)]
+    if 0 < gpus < nproc:
+        smaller = replace(options, ep=math.gcd(options.ep, gpus), tp=math.gcd(options.tp, gpus), pp=1, cut=None)
+        places = [("", nproc, replace(options, kernels="torch"), True), ("GPU ", gpus, smaller, False)]
+        note = f"{nproc} ranks need a GPU each, and this machine has {gpus}. So the layout is checked on the CPU, "
+        whole = replace(whole, notes=(note + "and a smaller one on CUDA.",))
+    for prefix, ranks, options, on_cpu in places:
+        exact = replace(options, precision="fp32", kernels="torch")
+        # With one row in a pass, gradients add up over several, as they do in a real run.
+        rounded = [] if options.precision == "fp32" else [replace(options, micro_batch=options.micro_batch or 1)]
+        for settings in (exact, *rounded):
+            part = run_ranks(run_trial, ranks, replace(trial, options=settings), preload=(__name__,), on_cpu=on_cpu)[0]
+            rows = (*whole.rows, *(replace(row, quantity=prefix + row.quantity) for row in part.rows))
+            notes = tuple(dict.fromkeys(whole.notes + part.notes))
+            whole = replace(part, rows=rows, notes=notes, checks=whole.checks + part.checks)
+            if not whole:
+                return whole
+    return whole
 
 
 def _copying(model: nn.Module, hooks: Mapping[str, Any]) -> partial[nn.Module]:

@@ -1,23 +1,28 @@
 """Runs a layout beside one process, step by step, and measures the gaps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from sennit.engine import parallelize
+from sennit.engine import Engine, parallelize
 from sennit.engine.batch import Batch
+from sennit.engine.task import Task
 from sennit.errors import ModelError, SennitError
 from sennit.moe.sharded import find_experts
 from sennit.options import Options
-from sennit.verification.alone import Alone, Objective, ReversedSums, sgd
-from sennit.verification.samples import Step, routing_of, steps_of, without_randomness
-from sennit.verification.verdict import Gap, Row, Verdict, summarise, worst
+from sennit.verification.alone import Alone, ReversedSums, sgd
+from sennit.verification.samples import Step, pinned_choices, routing_of, steps_of, without_randomness
+from sennit.verification.verdict import Gap, Row, Verdict, rounding_bounds, summarise, typical_error, worst
 from sennit.weights import Weight
 from sennit.world import World, seeded
+from sennit.zero.storage import DTYPES
 
+Gaps = dict[str, dict[str, Gap]]
+"""For each quantity, and each tensor of it."""
 QUANTITIES = {"loss": "loss", "aux_loss": "balance term", "z_loss": "z-loss", "grad_norm": "norm"}
 
 
@@ -32,8 +37,8 @@ class Trial:
     """The keywords of `parallelize` that are not options."""
     training: bool = True
 
-    def alone(self, device: torch.device) -> Alone:
-        return Alone(self.prepare(self.make_unmodified()), self.options, self.hooks, device)
+    def alone(self, device: torch.device, precision: str = "fp32") -> Alone:
+        return Alone(self.prepare(self.make_unmodified()), self.options, self.hooks, device, DTYPES[precision])
 
     def prepare(self, model: nn.Module) -> nn.Module:
         return without_randomness(model) if self.training else model.eval()
@@ -41,7 +46,9 @@ class Trial:
 
 def run_trial(trial: Trial) -> Verdict:
     """Every rank calls this. Rank 0 also trains the unmodified model, and its verdict is the whole one."""
-    world, notes = World.join(), []
+    world, notes, precision = World.join(), [], trial.options.precision
+    # cuDNN would otherwise round an fp32 convolution to 10 bits.
+    torch.backends.cudnn.allow_tf32 = False
     with world.together():
         alone = trial.alone(world.device) if world.rank == 0 else None
         is_random = alone is not None and _is_random(alone, trial, world.device)
@@ -52,39 +59,94 @@ def run_trial(trial: Trial) -> Verdict:
             alone.model.eval()
     model = trial.prepare(trial.make_model())
     engine = parallelize(model, sgd(model), **trial.hooks, **vars(trial.options))
-    parts, rows, steps = engine._parts, [], steps_of(trial.batches, bool(find_experts(model)))
+    steps = steps_of(trial.batches, bool(find_experts(model)))
+    if precision == "fp32":
+        verdict = Verdict(trial.subject, summarise(_exact_rows(engine, alone, steps, world)))
+    else:
+        verdict = _rounded_verdict(trial, engine, alone, steps, world)
+    verdict = replace(verdict, notes=tuple(notes), checks=(_describe(trial.options, world),))
+    if verdict or alone is None or precision != "fp32":
+        return verdict
+    rows_in_pass = engine.micro_batch
+    del alone, engine, model
+    return replace(verdict, own_error=_error_against_itself(trial, steps, rows_in_pass, world.device))
+
+
+def _describe(options: Options, world: World) -> str:
+    is_cuda = world.device.type == "cuda"
+    device = torch.cuda.get_device_name(world.device) if is_cuda else "the CPU"
+    ranks = "1 rank"
+    if world.size > 1:
+        ranks = f"{world.size} ranks over {'NCCL' if is_cuda and 'nccl' in dist.get_backend_config() else 'gloo'}"
+    return f"{options.precision} on {device}: {ranks}, ep={options.ep}, tp={options.tp}, pp={options.pp}"
+
+
+def _exact_rows(engine: Engine, alone: Alone | None, steps: list[Step], world: World) -> list[Row]:
+    rows = []
     for step in steps:
-        with routing_of(step, model):
-            engine.forward_backward(step.batch)
-        objective = Objective(engine._cutter.micro_batch, parts.passes.task.shifts)
-        numbers = _backward(alone, step, objective) if alone else {}
-        parts.storage.finish_sums()
-        gradients = {store.weight: store.gradient() for store in parts.storage.trainable}
-        gaps = _gaps([w for w in parts.weights if w.trainable], gradients, alone.gradients() if alone else None, world)
-        report = engine.update()
-        rows += [*_number_rows(step, vars(report), numbers), worst("gradients", step.name, gaps)]
+        gaps, _ = _step(engine, alone, step, world)
+        rows += [worst(quantity, step.name, each) for quantity, each in gaps.items()]
         if alone:
             alone.update()
-    floats = [weight for weight in parts.weights if weight.dtype.is_floating_point]
-    gaps = _gaps(floats, {w: w.master for w in floats if w.held}, alone.weights() if alone else None, world)
-    verdict = Verdict(trial.subject, summarise([*rows, worst("weights", "last step", gaps)]), notes=tuple(notes))
-    if verdict or alone is None:
-        return verdict
-    del alone, engine, parts, model, gradients
-    return replace(verdict, own_error=max(row.error for row in _against_itself(trial, steps, objective, world.device)))
+    floats = [weight for weight in engine._parts.weights if weight.dtype.is_floating_point]
+    last = _stored_gaps(floats, {w: w.master for w in floats if w.held}, alone.weights() if alone else None, world)
+    return [*rows, worst("weights", "last step", last)]
 
 
-def _backward(alone: Alone, step: Step, objective: Objective) -> dict[str, float]:
+def _rounded_verdict(trial: Trial, engine: Engine, alone: Alone | None, steps: list[Step], world: World) -> Verdict:
+    """The layout and the unmodified model both run in 16 bits, and each is compared with the model in fp32."""
+    precision, rows, own_errors = trial.options.precision, [], []
+    rounded = trial.alone(world.device, precision) if alone else None
+    with pinned_choices(engine.model, *(each.model for each in (alone, rounded) if each)):
+        for step in steps:
+            gaps, numbers = _step(engine, alone, step, world)
+            if alone is None or rounded is None:
+                continue
+            # Well below the engine's loss scale, so that this model does not overflow where the engine did not.
+            others = _backward(rounded, step, engine.micro_batch, max(1.0, engine.loss_scale / 16))
+            own = _number_gaps(others, numbers) | {"gradients": _tensor_gaps(rounded.gradients(), alone.gradients())}
+            for quantity, each in gaps.items():
+                bounds = rounding_bounds(own[quantity], precision)
+                rows.append(worst(f"{precision} {quantity}", step.name, each, bounds))
+                own_errors += [] if bounds else [typical_error(own[quantity])]
+            alone.update()
+            rounded.update()
+    return Verdict(trial.subject, summarise(rows), max(own_errors, default=None))
+
+
+def _step(engine: Engine, alone: Alone | None, step: Step, world: World) -> tuple[Gaps, dict[str, float]]:
+    """The engine's whole step beside the model's backward. Returns the gaps, and the model's own numbers."""
+    storage = engine._parts.storage
+    while True:
+        with routing_of(step, engine.model):
+            engine.forward_backward(step.batch)
+        storage.finish_sums()
+        scale = engine.loss_scale
+        gradients = {store.weight: store.gradient().detach().cpu() / scale for store in storage.trainable}
+        report = engine.update()
+        # fp16 skips steps until it has found its loss scale.
+        if engine.loss_scale >= scale:
+            break
+    numbers = _backward(alone, step, engine.micro_batch) if alone else {}
+    trainable = [weight for weight in engine._parts.weights if weight.trainable]
+    gaps = _stored_gaps(trainable, gradients, alone.gradients() if alone else None, world)
+    return _number_gaps(vars(report), numbers) | {"gradients": gaps}, numbers
+
+
+def _backward(alone: Alone, step: Step, rows_in_pass: int | None, loss_scale: float = 1.0) -> dict[str, float]:
     with routing_of(step, alone.model):
-        return alone.backward(step.batch, objective)
+        return alone.backward(step.batch, rows_in_pass, loss_scale)
 
 
 def _is_random(alone: Alone, trial: Trial, device: torch.device) -> bool:
-    losses = []
+    # A mistake in the batch gets the message that training would give.
+    task, losses = Task(alone.model, trial.hooks.get("loss_fn"), trial.hooks.get("count_fn")), []
+    task.check(trial.batches[0])
+    task.require_labels(trial.batches[0])
     for seed in (1, 2):
         with seeded(seed, device), torch.no_grad():
             try:
-                losses.append(alone.loss(trial.batches[0]))
+                losses.append(float(alone.summed_loss(trial.batches[0])))
             except SennitError:
                 raise
             except Exception as error:  # The model's own code can raise anything.
@@ -95,12 +157,15 @@ def _is_random(alone: Alone, trial: Trial, device: torch.device) -> bool:
     return abs(losses[0] - losses[1]) > 1e-6 * abs(losses[0])
 
 
-def _number_rows(step: Step, got: Mapping[str, Any], expected: Mapping[str, float]) -> Iterator[Row]:
-    for name, value in expected.items():
-        yield worst(QUANTITIES[name], step.name, {"": Gap(abs(got[name] - value), abs(value))})
+def _number_gaps(got: Mapping[str, Any], expected: Mapping[str, float]) -> Gaps:
+    return {QUANTITIES[name]: {"": Gap(abs(got[name] - value), abs(value))} for name, value in expected.items()}
 
 
-def _gaps(
+def _tensor_gaps(got: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]) -> dict[str, Gap]:
+    return {name: Gap(float((got[name] - each).norm()), float(each.norm())) for name, each in expected.items()}
+
+
+def _stored_gaps(
     weights: list[Weight], parts: Mapping[Weight, torch.Tensor], wholes: Mapping[str, torch.Tensor] | None, world: World
 ) -> dict[str, Gap]:
     """Each rank compares all that it stores, so that a copy which has drifted from its owner shows too."""
@@ -119,17 +184,13 @@ def _gaps(
     return {weight.name: Gap(*gap) for weight, *gap in zip(weights, differences, sizes, strict=True)}
 
 
-def _against_itself(trial: Trial, steps: list[Step], objective: Objective, device: torch.device) -> Iterator[Row]:
-    def gaps(got: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]) -> dict[str, Gap]:
-        return {name: Gap(float((got[name] - each).norm()), float(each.norm())) for name, each in expected.items()}
-
-    plain, reordered = trial.alone(device), trial.alone(device)
+def _error_against_itself(trial: Trial, steps: list[Step], rows_in_pass: int | None, device: torch.device) -> float:
+    plain, reordered, gaps = trial.alone(device), trial.alone(device), []
     for step in steps:
-        numbers = _backward(plain, step, objective)
+        numbers = _backward(plain, step, rows_in_pass)
         with ReversedSums():
-            others = _backward(reordered, step, objective)
-        yield from _number_rows(step, others, numbers)
-        yield worst("gradients", step.name, gaps(reordered.gradients(), plain.gradients()))
+            others = _backward(reordered, step, rows_in_pass)
+        gaps += [*_number_gaps(others, numbers).values(), _tensor_gaps(reordered.gradients(), plain.gradients())]
         plain.update()
         reordered.update()
-    yield worst("weights", "last step", gaps(reordered.weights(), plain.weights()))
+    return max(worst("", "", each).error for each in (*gaps, _tensor_gaps(reordered.weights(), plain.weights())))

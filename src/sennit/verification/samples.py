@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -17,6 +18,7 @@ from sennit.moe.routers import Router
 from sennit.moe.sharded import find_experts
 
 RANDOMNESS = re.compile("dropout|pdrop|jitter|layerdrop")
+MASKED = -1e4
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,26 @@ def without_randomness(model: nn.Module) -> nn.Module:
         for holder in filter(None, (vars(module), getattr(getattr(module, "config", None), "__dict__", None))):
             holder.update({k: 0.0 for k, value in holder.items() if RANDOMNESS.search(k) and isinstance(value, float)})
     return model
+
+
+@contextmanager
+def pinned_choices(*models: nn.Module) -> Iterator[None]:
+    """Within it a top-k picks by position, whatever the values.
+
+    A rounding can flip a close choice of experts. That changes gradients by far more than any useful bound allows.
+    """
+    topk = torch.topk
+
+    def by_position(input: torch.Tensor, k: int, dim: int = -1, *_: Any, **__: Any) -> Any:
+        ratings = torch.rand(input.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(input.device)
+        # What the model has masked out stays last.
+        indices = topk(ratings - (input < MASKED).float(), k, dim).indices
+        return torch.return_types.topk((input.gather(dim, indices), indices))
+
+    for router in (module for model in models for module in model.modules() if isinstance(module, Router)):
+        router.options = replace(router.options, drop="position")
+    with mock.patch.object(torch, "topk", by_position), mock.patch.object(torch.Tensor, "topk", by_position):
+        yield
 
 
 @contextmanager
