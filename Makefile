@@ -31,9 +31,9 @@ test: lint
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
 
-test-gpu: $(READY)
-	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/gpu_layer.py
+# With the machine's own torch, so it needs no .venv. ARGS names parts, or has --rehearse.
+test-gpu:
+	$(PYTHON) tests/gpu/run.py $(ARGS)
 
 .venv-deepspeed/.ready: $(READY)
 	rm -rf .venv-deepspeed

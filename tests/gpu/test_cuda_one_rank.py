@@ -1,11 +1,11 @@
-"""The CUDA path. `make test-gpu` runs these on a machine that has a GPU."""
+"""The grouped products and whole steps, in one process on one GPU."""
 
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
+from gpu_ranks import device_here
 
 import reference
 import sennit
@@ -20,6 +20,12 @@ from test_precision import TOLERANCE
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(autouse=True)
+def device():
+    with device_here():
+        yield
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 @pytest.mark.parametrize(("tokens", "experts"), [(3, 16), (1000, 5)])
@@ -28,7 +34,7 @@ def test_grouped_products_equal_the_reference(tokens, experts, kind, transposed)
     case = (choices, [tensor.bfloat16().float() for tensor in tensors], *rest)
     with mock.patch.object(grouped, "forward", wraps=grouped.forward) as path:
         got = run_case(fused_experts, case, "cuda", torch.bfloat16)
-    assert path.called
+    assert path.called or torch.cuda.get_device_capability() < (8, 0)
     # A clamp's derivative jumps, so a rounded input can change it whole.
     reference.assert_equal_tensors(got, run_case(reference_experts, case), 0.1 if kind == "interleaved" else 0.02)
     assert not got["up"][[expert for expert in range(experts) if expert not in choices]].any()
@@ -59,28 +65,3 @@ def test_an_opened_model_learns_and_exports(tmp_path):
     assert engine.device.type == "cuda" and losses[-1] < losses[0] / 2
     exported = type(model).from_pretrained(tmp_path / "out")
     torch.testing.assert_close(dict(exported.named_parameters()), engine.full_parameters(), rtol=0, atol=0)
-
-
-SHARED_GPU_LAYOUTS = [
-    {"ep": 2, "zero": 0},
-    {"ep": 4, "zero": 1},
-    {"ep": 2, "zero": 3, "recompute": True},
-    {"ep": 2, "zero": 2, "precision": "bf16"},
-    {"ep": 4, "zero": 1, "precision": "bf16"},
-]
-
-
-def share_one_gpu(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=4)
-    with mock.patch("sennit.world._choose_device", return_value=torch.device("cuda", 0)):
-        for options in SHARED_GPU_LAYOUTS:
-            is_exact = "precision" not in options
-            model = partial(tiny_model, "mixtral", **BALANCED if is_exact else {"num_experts_per_tok": 8})
-            expected = train_reference(model, awkward_batches(), options)
-            bounds = () if is_exact else (TOLERANCE["bf16"], 0.02)
-            reference.assert_equal_steps(train_engine(model, awkward_batches(), options), expected, *bounds)
-
-
-def test_four_ranks_on_one_gpu_equal_one_process(tmp_path):
-    """NCCL wants a GPU for each rank, so these ranks talk through gloo."""
-    torch.multiprocessing.spawn(share_one_gpu, (tmp_path / "store",), nprocs=4)

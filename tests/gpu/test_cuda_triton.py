@@ -1,9 +1,11 @@
 """The Triton kernels and compile=True, on a GPU."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
+from gpu_ranks import needs_hardware
 
 import reference
 from families import ragged_batch, tiny_model
@@ -11,7 +13,11 @@ from parity import train_engine, train_reference
 from test_precision import TOLERANCE
 from triton_cases import LAYERS, check_layer, check_steps
 
-pytestmark = pytest.mark.gpu
+pytestmark = [
+    pytest.mark.gpu,
+    needs_hardware,
+    pytest.mark.skipif(not find_spec("triton"), reason="not installed: triton"),
+]
 
 
 @pytest.mark.parametrize("knows_routed", [False, True])
