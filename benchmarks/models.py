@@ -36,7 +36,8 @@ on the CPU, on text alone, and in fp32 unless the column says otherwise.
 - **EP**: equal to one process with `ep=2` on 2 ranks. For a dense model, with ZeRO 1 alone.
 - **TP** and **PP**: equal with `ep=2, tp=2, pp=2` on 4 ranks. Where that is refused, each is tried without the other.
 - **GPU defaults**: in bf16 with `zero=1` on 2 ranks, each with three micro-batches, it is
-  [within rounding](verify.md#in-16-bits) of one process. These are a GPU's settings, not a GPU.
+  [within rounding](verify.md#in-16-bits) of one process. The figures are the error that came closest to its
+  bound, and that bound. These are a GPU's settings, not a GPU.
 - **Files**: saved, opened with `open_model`, trained for a step on 2 ranks and exported. `from_pretrained` then gives
   the engine's logits.
 - **Whole under TP**: the modules that each TP rank holds and runs whole. The result is the same.
@@ -68,7 +69,7 @@ def compare(config: transformers.PreTrainedConfig, ranks: int, batch: dict = BAT
     closest = max(verdict.rows, key=lambda row: row.excess)
     if not verdict:
         return f"{verdict.outcome.upper()}: {verdict}"
-    return f"passes: {closest.error:.1e} of {closest.tolerance:.1e} allowed" if "precision" in options else "equal"
+    return f"passes, {closest.error:.1%} of {closest.tolerance:.1%}" if "precision" in options else "equal"
 
 
 def step_and_export(folder: Path, ep: int) -> tuple[torch.Tensor, torch.Tensor]:

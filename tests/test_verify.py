@@ -1,7 +1,11 @@
 """`sennit verify` passes a right layout, and names what is wrong in a broken one."""
 
+import ast
 import json
+import sys
+from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,8 +18,11 @@ from harness import on_ranks
 from own_models import OwnModel
 from sennit.cli import main
 from sennit.moe import dispatch
+from sennit.moe.balance import ZLoss
 from sennit.options import Options
+from sennit.verification import alone, check
 from sennit.verification.compare import Trial, run_trial
+from sennit.verification.verdict import Row
 from sennit.zero.storage import Storage
 from sennit.zero.stores import LocalStore
 
@@ -59,6 +66,11 @@ def lose_the_routers_gradient():
     return mock.patch.object(dispatch.Trip, "out", lambda trip, hidden, shares: out(trip, hidden, shares.detach()))
 
 
+def lose_the_other_ranks_experts():
+    back = dispatch.Trip.back
+    return mock.patch.object(dispatch.Trip, "back", lambda trip, rows: back(trip, rows * (trip.group.index == 0)))
+
+
 def untie():
     return mock.patch.object(Storage, "finish_sums")
 
@@ -82,6 +94,103 @@ def test_a_fault_fails_and_its_tensor_is_named(fault, options, tensor):
     assert not verdict and verdict.outcome == "different"
     (line,) = (line for line in str(verdict).splitlines() if line.startswith("gradients"))
     assert "FAIL" in line and tensor in line
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("fault", [double_expert_gradients, lose_the_other_ranks_experts])
+@pytest.mark.sweep(2)
+def test_a_fault_fails_in_16_bits_too(precision, fault):
+    verdict = on_ranks(broken_trial, 2, fault, {"ep": 2, "precision": precision, "micro_batch": 1})[0]
+    (row,) = (row for row in verdict.rows if row.quantity == f"{precision} gradients")
+    assert verdict.outcome == "different" and row.error > 0.9 and row.tolerance < 0.1
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.sweep(2)
+def test_the_command_also_checks_the_runs_precision(tmp_path, capsys, precision):
+    tiny_config("mixtral", **BALANCED).save_pretrained(tmp_path)
+    assert main(["verify", str(tmp_path), "--nproc", "2", "--ep", "2", "--precision", precision, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["checks"] == [
+        f"{kind} on the CPU: 2 ranks over gloo, ep=2, tp=1, pp=1" for kind in ("fp32", precision)
+    ]
+    rows = {row["quantity"]: row for row in result["rows"]}
+    assert rows["gradients"]["error"] < 2e-4 < rows[f"{precision} gradients"]["error"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [{"pp": 2, "balance": "bias"}, {"ep": 2, "zero": 3, "recompute": True, "balance": "layer", "z_weight": 0.1}],
+)
+def test_own_and_stock_routers_in_bf16(options):
+    for model in (OwnModel(capacity_factor=0.8), tiny_model("glm4_moe")):
+        verdict = sennit.verify(model, ragged_batch(5, 7), nproc=2, precision="bf16", **options)
+        assert verdict, str(verdict)
+
+
+@pytest.mark.slow
+def test_a_loaded_stock_model_keeps_its_balance_term():
+    verdict = sennit.verify(tiny_model("olmoe", **BALANCED), ragged_batch(3, 7), nproc=2)
+    assert verdict and "balance term" in str(verdict)
+
+
+def test_with_too_few_gpus_the_layout_runs_on_the_cpu_and_a_smaller_one_on_them():
+    calls = []
+
+    def run_ranks(_function, ranks, trial, on_cpu, **_):
+        calls.append((ranks, on_cpu, *(getattr(trial.options, name) for name in ("precision", "kernels", "ep", "pp"))))
+        return [sennit.Verdict("", (Row("loss", 0.0, "", ""),))]
+
+    with (
+        mock.patch.multiple(torch.cuda, is_available=lambda: True, device_count=lambda: 2),
+        mock.patch.object(check, "run_ranks", run_ranks),
+    ):
+        verdict = sennit.verify(OwnModel(), ragged_batch(3, 7), nproc=8, ep=4, pp=2, precision="bf16", kernels="triton")
+    assert calls == [
+        (8, True, "fp32", "torch", 4, 2),
+        (8, True, "bf16", "torch", 4, 2),
+        (2, False, "fp32", "torch", 2, 1),
+        (2, False, "bf16", "triton", 2, 1),
+    ]
+    assert verdict and "this machine has 2" in str(verdict) and verdict.rows[-1].quantity == "GPU loss"
+
+
+def test_the_reference_imports_nothing_from_sennit():
+    nodes = list(ast.walk(ast.parse(Path(alone.__file__).read_text())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
+    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch", "transformers"}
+
+
+def doubled_z_loss():
+    of_layer = ZLoss.of_layer
+    return mock.patch.object(ZLoss, "of_layer", lambda *arguments: 2 * of_layer(*arguments))
+
+
+def counts_the_first_label():
+    return mock.patch("sennit.hf.traits.predicts_next_token", return_value=False)
+
+
+@pytest.mark.parametrize("fault", [doubled_z_loss, counts_the_first_label])
+def test_a_fault_in_the_engines_objective_is_not_shared(fault):
+    assert broken_trial(fault, {"z_weight": 0.1, "micro_batch": 1}).outcome == "different"
+    assert broken_trial(nullcontext, {"z_weight": 0.1, "micro_batch": 1})
+
+
+def summed_loss(output, batch):
+    return (output.logits.logsumexp(-1) * batch["attention_mask"]).sum()
+
+
+def real_tokens(batch):
+    return batch["attention_mask"].sum()
+
+
+@pytest.mark.parametrize("hooks", [{"loss_fn": summed_loss}, {"loss_fn": summed_loss, "count_fn": real_tokens}])
+def test_the_reference_takes_a_loss_and_a_count(hooks):
+    make = partial(tiny_model, "qwen3_moe")
+    verdict = run_trial(Trial("", make, make, [ragged_batch(3, 7)], Options(balance="layer", micro_batch=2), hooks))
+    assert verdict, str(verdict)
 
 
 def test_a_failure_exits_with_one(tmp_path):

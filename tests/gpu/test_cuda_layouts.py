@@ -3,6 +3,8 @@
 from functools import partial
 
 import pytest
+import torch
+import torch.distributed as dist
 from gpu_ranks import RANKS, REHEARSING, needs_even_ranks, on_gpus, on_one_gpu
 
 import reference
@@ -52,7 +54,17 @@ def test_equal_to_one_process(kind):
     assert "the CPU" not in on_gpus(check_layouts, LAYOUTS[kind])[0]
 
 
+def gather_and_scatter_as_fsdp_does_on_cuda():
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    whole, part = torch.empty(RANKS), torch.empty(1)
+    gather(whole, torch.tensor([float(dist.get_rank())]), group=dist.group.WORLD, async_op=True).wait()
+    scatter(output=part, input=whole, group=dist.group.WORLD, op=dist.ReduceOp.SUM, async_op=False)
+    return part.item()
+
+
 if REHEARSING:
 
     def test_the_staging_that_ranks_on_one_gpu_use():
+        assert on_one_gpu(gather_and_scatter_as_fsdp_does_on_cuda) == [rank * RANKS for rank in range(RANKS)]
         on_one_gpu(check_layouts, [LAYOUTS["zero"][3], LAYOUTS["pp"][1], *LAYOUTS["all"]])

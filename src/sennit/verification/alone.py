@@ -198,6 +198,8 @@ class Alone:
 
         def note_stock(_model: nn.Module, _args: Any, output: Any) -> None:
             seen.scores.extend((each, softmax) for each in getattr(output, "router_logits", None) or ())
+            # A model with a head would add its own term to the loss if it saw them.
+            output.router_logits = None
 
         with ExitStack() as hooks:
             for path, layer in self._layers.items():
@@ -205,7 +207,6 @@ class Alone:
             for module in self.model.modules() if logits else ():
                 if module in self._own_routers:
                     hooks.enter_context(module.register_forward_hook(note_own))
-                # Only the innermost model is asked, since one with a head would add its own term to the loss.
                 elif [each for each in module.modules() if isinstance(each, PreTrainedModel)] == [module]:
                     hooks.enter_context(module.register_forward_pre_hook(ask_for_logits, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(note_stock))

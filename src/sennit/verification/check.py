@@ -5,6 +5,7 @@ import math
 import os
 import pickle
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from sennit.engine.batch import Batch, count_rows
 from sennit.errors import DataError, ModelError, OptionError
 from sennit.hf.opening import open_model, read_config, with_overrides
 from sennit.hf.shrink import seeded_model, shrink
+from sennit.hf.traits import inner_stock_models
 from sennit.launch import run_ranks
 from sennit.layout import Layout
 from sennit.options import Options
@@ -115,4 +117,8 @@ def _copying(model: nn.Module, hooks: Mapping[str, Any]) -> partial[nn.Module]:
 
 
 def _fp32_copy(model: nn.Module) -> nn.Module:
+    # transformers gives router logits only from classes that this process has built, and unpickling builds none.
+    for stock in filter(lambda each: each._can_record_outputs, inner_stock_models(model)):
+        with torch.device("meta"), suppress(TypeError):
+            type(stock)(copy.deepcopy(stock.config))
     return copy.deepcopy(model).to("cpu", torch.float32)

@@ -1,5 +1,6 @@
 """Runs a layout beside one process, step by step, and measures the gaps."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from sennit.checkpoint.gather import gather_on_first
 from sennit.engine import Engine, parallelize
 from sennit.engine.batch import Batch
 from sennit.engine.task import Task
@@ -21,6 +23,7 @@ from sennit.weights import Weight
 from sennit.world import World, seeded
 from sennit.zero.storage import DTYPES
 
+Tensors = Mapping[str, torch.Tensor]
 Gaps = dict[str, dict[str, Gap]]
 """For each quantity, and each tensor of it."""
 QUANTITIES = {"loss": "loss", "aux_loss": "balance term", "z_loss": "z-loss", "grad_norm": "norm"}
@@ -94,24 +97,59 @@ def _exact_rows(engine: Engine, alone: Alone | None, steps: list[Step], world: W
 
 
 def _rounded_verdict(trial: Trial, engine: Engine, alone: Alone | None, steps: list[Step], world: World) -> Verdict:
-    """The layout and the unmodified model both run in 16 bits, and each is compared with the model in fp32."""
+    """The layout and the unmodified model both run in 16 bits, and each is compared with the model in fp32.
+
+    All three start each step from the layout's weights. Otherwise they would drift apart, and the bounds would grow.
+    """
+    parameters = [weight for weight in engine._parts.weights if weight.trainable]
     precision, rows, own_errors = trial.options.precision, [], []
     rounded = trial.alone(world.device, precision) if alone else None
     with pinned_choices(engine.model, *(each.model for each in (alone, rounded) if each)):
         for step in steps:
             gaps, numbers = _step(engine, alone, step, world)
+            wholes = gather_on_first(parameters, {weight: weight.master for weight in parameters if weight.held}, world)
             if alone is None or rounded is None:
                 continue
-            # Well below the engine's loss scale, so that this model does not overflow where the engine did not.
-            others = _backward(rounded, step, engine.micro_batch, max(1.0, engine.loss_scale / 16))
-            own = _number_gaps(others, numbers) | {"gradients": _tensor_gaps(rounded.gradients(), alone.gradients())}
+            own = _own_gaps(rounded, alone, step, numbers, engine)
+            after = {weight.name: whole for weight, whole in zip(parameters, wholes, strict=True)}
+            before = {name: each.to("cpu", copy=True) for name, each in alone.weights().items() if name in after}
+            expected, own_change = (_update_to(after, before, model) for model in (alone, rounded))
+            gaps["update"] = _as_one(_tensor_gaps({name: after[name] - before[name] for name in after}, expected))
+            own["update"] = _as_one(_tensor_gaps(own_change, expected))
             for quantity, each in gaps.items():
                 bounds = rounding_bounds(own[quantity], precision)
                 rows.append(worst(f"{precision} {quantity}", step.name, each, bounds))
                 own_errors += [] if bounds else [typical_error(own[quantity])]
-            alone.update()
-            rounded.update()
     return Verdict(trial.subject, summarise(rows), max(own_errors, default=None))
+
+
+def _own_gaps(rounded: Alone, alone: Alone, step: Step, numbers: Mapping[str, float], engine: Engine) -> Gaps:
+    """The largest of three draws: where terms cancel, one draw of a rounding error can be a tenth of the next."""
+    largest: Gaps = {}
+    # A loss scale that is no power of two changes every rounding in backward, and nothing else.
+    for factor in (1.0, 1.3, 1.7):
+        # Well below the engine's scale, so that this model does not overflow where the engine did not.
+        others = _backward(rounded, step, engine.micro_batch, factor * max(1.0, engine.loss_scale / 16))
+        draw = _number_gaps(others, numbers) | {"gradients": _tensor_gaps(rounded.gradients(), alone.gradients())}
+        largest = {
+            quantity: {name: max(gap, largest.get(quantity, gaps)[name]) for name, gap in gaps.items()}
+            for quantity, gaps in draw.items()
+        }
+    return largest
+
+
+def _as_one(gaps: Mapping[str, Gap]) -> dict[str, Gap]:
+    return {"": Gap(*(math.hypot(*column) for column in zip(*gaps.values(), strict=True)))}
+
+
+def _update_to(after: Tensors, before: Tensors, alone: Alone) -> Tensors:
+    """Returns the change that the model's own update makes, and leaves it with the weights `after`."""
+    alone.update()
+    weights = alone.weights()
+    change = {name: weights[name].cpu() - before[name] for name in after}
+    for name, whole in after.items():
+        weights[name].copy_(whole)
+    return change
 
 
 def _step(engine: Engine, alone: Alone | None, step: Step, world: World) -> tuple[Gaps, dict[str, float]]:
@@ -161,12 +199,12 @@ def _number_gaps(got: Mapping[str, Any], expected: Mapping[str, float]) -> Gaps:
     return {QUANTITIES[name]: {"": Gap(abs(got[name] - value), abs(value))} for name, value in expected.items()}
 
 
-def _tensor_gaps(got: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]) -> dict[str, Gap]:
+def _tensor_gaps(got: Tensors, expected: Tensors) -> dict[str, Gap]:
     return {name: Gap(float((got[name] - each).norm()), float(each.norm())) for name, each in expected.items()}
 
 
 def _stored_gaps(
-    weights: list[Weight], parts: Mapping[Weight, torch.Tensor], wholes: Mapping[str, torch.Tensor] | None, world: World
+    weights: list[Weight], parts: Mapping[Weight, torch.Tensor], wholes: Tensors | None, world: World
 ) -> dict[str, Gap]:
     """Each rank compares all that it stores, so that a copy which has drifted from its owner shows too."""
     squares, sizes = torch.zeros(2, len(weights), dtype=torch.float64), []

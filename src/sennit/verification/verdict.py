@@ -12,8 +12,8 @@ ROUNDING_SPREAD = 30
 ONE_ROUNDING = {"bf16": 2**-8, "fp16": 2**-11}
 MULTIPLE = 4
 """How many times the unmodified model's own 16-bit error a layout's may be."""
-COARSEST = 0.1
-"""With more error of its own than this, a model's bound would come close to passing a halved gradient."""
+COARSEST = 0.2
+"""With more error of its own than this, a model's bound would come close to passing a doubled or lost gradient."""
 
 
 class Gap(NamedTuple):
