@@ -46,6 +46,7 @@ class Loader:
     @torch.no_grad()
     def fill(self, world: World, built_here: Collection[Weight], seed: int) -> None:
         """A model in memory may have been initialised differently on each rank. As with DDP, rank 0's counts."""
+        self._require_one_commit(world)
         while self._values:
             weight = next(iter(self._values))
             whole = self._values.pop(weight)
@@ -63,3 +64,13 @@ class Loader:
             for weight, (origin, name) in self._origins.items():
                 if weight.held and weight.master.numel():
                     origin.read(name, weight.region, weight.master)
+
+    def _require_one_commit(self, world: World) -> None:
+        """Ranks that opened the model with no store between them have each asked the Hub, or their own cache."""
+        first, *others = world.gather_objects({origin.commit for origin, _ in self._origins.values() if origin.commit})
+        for rank, commits in enumerate(others, start=1):
+            if first and commits and commits != first:
+                raise ModelError(
+                    f"Rank 0 opened the model at commit {', '.join(sorted(first))}, but rank {rank} at "
+                    f"{', '.join(sorted(commits))}. Give open_model one of them as the revision."
+                )

@@ -21,6 +21,7 @@ from transformers.core_model_loading import (
 from transformers.utils import cached_file
 
 from sennit.errors import ModelError
+from sennit.hf.hub import download_lock
 from sennit.region import Region
 from sennit.weights import list_weights
 
@@ -88,7 +89,8 @@ class WeightFiles:
     @classmethod
     def find(cls, name: str, skeleton: Any, hub: dict[str, Any]) -> "WeightFiles | None":
         """None for a folder with no weights at all."""
-        paths = _weight_paths(name, hub)
+        with download_lock(name, hub):
+            paths = _weight_paths(name, hub)
         return cls([entry for path in paths for entry in _entries(path)], skeleton) if paths else None
 
     def __contains__(self, name: str) -> bool:

@@ -13,6 +13,7 @@ from torch import nn
 
 from sennit.errors import ModelError, OptionError
 from sennit.hf.files import WeightFiles
+from sennit.hf.hub import download_lock, pin_commit
 from sennit.hf.seeding import SeededWeights, initialise_buffers
 from sennit.options import refuse_unknown, require_count
 from sennit.region import Region
@@ -27,9 +28,13 @@ IMPLEMENTATION_KEYWORDS = ("attn_implementation", "experts_implementation")
 class Origin:
     """Where an opened model's weights will come from. Wrapping or renaming its modules does not confuse it."""
 
-    def __init__(self, model: Any, files: WeightFiles | None, seeded: SeededWeights, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, files: WeightFiles | None, seeded: SeededWeights, dtype: torch.dtype, commit: str | None
+    ) -> None:
         self.paths = {module: path for path, module in model.named_modules()}
         self.files, self.usual_dtype = files, dtype
+        self.commit = commit
+        """Of a model from the Hub."""
         self._seeded = seeded
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
@@ -63,7 +68,7 @@ def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **
 
     `model` is a Hub name, a folder or a config. Without weight files, the weights come from `seed`, and are the same
     in every layout. The other keywords are `from_pretrained`'s: `revision`, `attn_implementation` and the like, and
-    values that override the config's.
+    values that override the config's. All files of a Hub model come from one commit, the same on every rank.
     """
     require_count("seed", seed, least=0)
     if not isinstance(model, str | os.PathLike | transformers.PreTrainedConfig):
@@ -78,17 +83,21 @@ def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **
     for key in ("dtype", "torch_dtype"):
         keywords.pop(key, None)
     name = None if isinstance(model, transformers.PreTrainedConfig) else os.fspath(model)
+    if commit := None if name is None else pin_commit(name, hub):
+        hub["revision"] = commit
     config = keywords.pop("config", None) or (model if name is None else read_config(name, trust_remote_code, hub))
     opened = build_model(with_overrides(config, keywords), trust_remote_code, implementations)
     initialise_buffers(opened, seed)
     skeleton = skeleton_of(opened)
-    files = None if name is None else WeightFiles.find(name, skeleton, hub)
-    if name is not None and opened.can_generate():
-        with contextlib.suppress(OSError):
-            opened.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
+    files = None
+    if name is not None:
+        files = WeightFiles.find(name, skeleton, hub)
+        if opened.can_generate():
+            with download_lock(name, hub), contextlib.suppress(OSError):
+                opened.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
     if files is not None:
         _check_complete(opened, files, str(name))
-    origin = Origin(opened, files, SeededWeights(skeleton, seed), stored_dtype(config))
+    origin = Origin(opened, files, SeededWeights(skeleton, seed), stored_dtype(config), commit)
     for module in opened.modules():
         if isinstance(module, transformers.PreTrainedModel):
             module._sennit_origin = origin

@@ -68,7 +68,7 @@ def upcycle(name: str, out: Path, experts: int, top_k: int, seed: int, revision:
     dtype = types.pop() if len(types) == 1 and types <= set(DTYPES.values()) else torch.float32
     export_model(contents, World(torch.device("cpu"), Group(), Group()), out, dtype, overwrite=False)
     sizes = f"{moe.num_parameters():,} parameters, from {dense.num_parameters():,}"
-    return f"{out} holds a {type(moe).__name__} of {sizes}.{_copy_tokenizer(name, revision, out)}"
+    return f"{out} holds a {type(moe).__name__} of {sizes}.{_copy_tokenizer(name, origin.commit or revision, out)}"
 
 
 def _moe_like(dense: Any, experts: int, top_k: int, device: str) -> Any:

@@ -64,11 +64,13 @@ def _freeze_all_but(model: Any, pattern: str) -> None:
         parameter.requires_grad_(id(parameter) in chosen)
 
 
-def open_tokenizer(settings: Settings) -> Any:
+def open_tokenizer(settings: Settings, model: Any) -> Any:
+    """From the commit that `model` came from."""
+    revision = find_origins(model)[model][0].commit or settings.revision
     advice = "Save the model's tokenizer beside its config, with tokenizer.save_pretrained."
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            settings.model, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+            settings.model, revision=revision, trust_remote_code=settings.trust_remote_code
         )
     except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
         cause = str(error).strip().partition("\n")[0]

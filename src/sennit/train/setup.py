@@ -47,7 +47,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
             folder.check(settings.overwrite, [Path(settings.model), Path(settings.data)])
     with world.together():
         model = open_trainable_model(settings)
-        tokenizer = open_tokenizer(settings)
+        tokenizer = open_tokenizer(settings, model)
         corpus = prepare(
             settings.data,
             tokenizer,

@@ -76,7 +76,7 @@ def _trial(optimizer: Optimizer, group: dict[str, Any], values: torch.Tensor) ->
 
 def _find_counters(optimizer: Optimizer) -> dict[str, torch.Size]:
     """The state whose shape does not follow the weight's. A weight of an unusual shape shows which that is."""
-    counters, values = {}, torch.ones(2, 7, 11)
+    counters, values = dict[str, torch.Size](), torch.ones(2, 7, 11)
     for group in optimizer.param_groups:
         with suppress(Exception):  # Without a trial, only the shapes are left to go by.
             tensors = {k: v for k, v in _trial(optimizer, group, values)[1].items() if isinstance(v, torch.Tensor)}
