@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sennit.checkpoint.gather import gather_on_first
+from sennit.checkpoint.gather import Gatherer, Piece
 from sennit.engine import Engine, parallelize
 from sennit.engine.batch import Batch
 from sennit.engine.task import Task
@@ -107,11 +107,11 @@ def _rounded_verdict(trial: Trial, engine: Engine, alone: Alone | None, steps: l
     with pinned_choices(engine.model, *(each.model for each in (alone, rounded) if each)):
         for step in steps:
             gaps, numbers = _step(engine, alone, step, world)
-            wholes = gather_on_first(parameters, {weight: weight.master for weight in parameters if weight.held}, world)
+            gatherer = Gatherer(parameters, {weight: weight.master for weight in parameters if weight.held}, world)
+            after: Any = {weight.name: gatherer.fetch(Piece(weight, torch.float32), 0) for weight in parameters}
             if alone is None or rounded is None:
                 continue
             own = _own_gaps(rounded, alone, step, numbers, engine)
-            after = {weight.name: whole for weight, whole in zip(parameters, wholes, strict=True)}
             before = {name: each.to("cpu", copy=True) for name, each in alone.weights().items() if name in after}
             expected, own_change = (_update_to(after, before, model) for model in (alone, rounded))
             gaps["update"] = _as_one(_tensor_gaps({name: after[name] - before[name] for name in after}, expected))
