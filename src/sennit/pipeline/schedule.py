@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed import pipelining
+from torch.utils._pytree import tree_map_only
 
 from sennit.errors import SennitError
 from sennit.kernels.parts import GradientSink
@@ -63,14 +64,14 @@ class Scheduler:
     def _build(self, count: int, messages: Sequence[Message], training: bool) -> Any:
         def examples(message: Message) -> tuple[torch.Tensor, ...]:
             return tuple(
-                torch.empty(length, dtype=dtype, device="meta", requires_grad=training and dtype.is_floating_point)
+                _as_floats(torch.empty(length, dtype=dtype, device="meta")).requires_grad_(training)
                 for length, dtype in message
             )
 
         ends = [(), *messages, ((1, torch.float32),)]
         stages = [
             _Stage(
-                _Forward(partial(self._forward, index)),
+                _Forward(partial(self._forward, index, ends[index])),
                 index,
                 len(messages) + 1,
                 self._device,
@@ -88,9 +89,10 @@ class Scheduler:
         loss_fn = (lambda loss, _target: loss.reshape(())) if training else None
         return kind(stages if self._takes_list else stages[0], count, loss_fn, scale_grads=False)
 
-    def _forward(self, stage: int, *received: torch.Tensor, place: torch.Tensor) -> Any:
+    def _forward(self, stage: int, message: Message, *floats: torch.Tensor, place: torch.Tensor) -> Any:
         assert self._work is not None
-        return self._work.forward(stage, int(place), received)
+        received = [_from_floats(tensor, dtype) for tensor, (_, dtype) in zip(floats, message, strict=True)]
+        return tree_map_only(torch.Tensor, _as_floats, self._work.forward(stage, int(place), received))
 
     def _before_backward(self) -> None:
         if self._work is not None and self._work.before_backward is not None:
@@ -111,6 +113,15 @@ class Scheduler:
         return run
 
 
+def _as_floats(tensor: torch.Tensor) -> torch.Tensor:
+    """torch 2.11 wants a gradient for all that a stage receives, so integers travel as floats with the same bits."""
+    return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.long().view(torch.float64)
+
+
+def _from_floats(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor if dtype.is_floating_point or dtype.is_complex else tensor.detach().view(torch.int64).to(dtype)
+
+
 class _Forward(nn.Module):
     """Hides FSDP from the schedule, which would keep all weights and gradients whole until the step ends."""
 
@@ -122,6 +133,14 @@ class _Forward(nn.Module):
 class _Stage(pipelining.PipelineStage):
     before_backward: Callable[[], None]
 
-    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> None:
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
+        if not self.has_backward:
+            return
         self.before_backward()
-        super().backward_one_chunk(*args, **kwargs)
+        _, inputs = self.fwd_cache[bwd_chunk_id]
+        super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+        # The stage before waits for a gradient of all that it sent. torch 2.11 fails if the loss did not use one.
+        self.bwd_cache[bwd_chunk_id] = tuple(
+            torch.zeros_like(tensor) if gradient is None and tensor.requires_grad else gradient
+            for tensor, gradient in zip(inputs, self.bwd_cache[bwd_chunk_id], strict=False)
+        )

@@ -51,6 +51,13 @@ def _give_all_a_gradient(parameters: list[Any]) -> None:
             parameter.to_accumulated_grad_if_needed()
 
 
+def drop_unused_gather(unit: Any) -> None:
+    """Frees what was prefetched for a unit that then did not run. FSDP does that only at the end of a backward."""
+    if _parameter_group(unit)._all_gather_result is not None:
+        unit.unshard()
+        unit.reshard()
+
+
 def remove_state_dict_hooks(unit: Any) -> None:
     """They would put the shards back for a state dict, and do so on the calling rank alone."""
     group = _parameter_group(unit)

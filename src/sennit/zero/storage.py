@@ -13,6 +13,7 @@ from sennit.weights import Weight, weights_in
 from sennit.world import Group, World
 from sennit.zero.fsdp_internals import reduce_unused_weights_as_zeros, remove_state_dict_hooks
 from sennit.zero.gloo import GatherByBroadcasts, SumByExchange
+from sennit.zero.prefetch import Prefetcher
 from sennit.zero.stores import LocalStore, ShardedStore, Store
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -63,6 +64,8 @@ class Storage:
                 waiting = [weight for weight in waiting if weight not in self.stores]
         for weight in waiting:
             self._keep_local(weight)
+        if stage == 3 and self._units:
+            Prefetcher(units)
         self.trainable = [self.stores[weight] for weight in held if weight.trainable]
 
     def _keep_local(self, weight: Weight) -> None:
