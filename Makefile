@@ -6,6 +6,13 @@ DEEPSPEED := $(CURDIR)/.venv-deepspeed
 WITH_DEEPSPEED := DS_ACCELERATOR=cpu PYTHONPATH="$(DEEPSPEED)" PATH="$(DEEPSPEED)/bin:$$PATH"
 INTO_DEEPSPEED := $(BIN)/pip install --quiet --disable-pip-version-check --target .venv-deepspeed
 
+# The two ends of the supported versions, each in an environment of its own.
+OLDEST ?= .venv-oldest
+NEWEST ?= .venv-newest
+OLDEST_PYTHON ?= python3.12
+NEWEST_PYTHON ?= python3.11
+
+.PHONY: test-versions test-oldest test-newest
 .PHONY: bench models setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
 
 setup: $(READY)
@@ -30,6 +37,26 @@ test: lint
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+test-versions: test-oldest test-newest
+
+test-oldest: $(OLDEST)/.ready
+test-newest: $(NEWEST)/.ready
+test-oldest test-newest:
+	$(<D)/bin/pip list --disable-pip-version-check | grep -E '^(torch|transformers|huggingface.hub|peft) '
+	PYTHONPATH=$(CURDIR)/src $(<D)/bin/pytest -m "" @tests/versions.txt
+
+$(OLDEST)/.ready: requirements-oldest.txt pyproject.toml
+	$(call install_with,$(OLDEST_PYTHON),--constraint requirements-oldest.txt)
+
+$(NEWEST)/.ready: pyproject.toml
+	$(call install_with,$(NEWEST_PYTHON),--upgrade --upgrade-strategy eager)
+
+define install_with
+test -x $(@D)/bin/pip || $(1) -m venv $(@D)
+$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile $(2) --editable '.[lora,tensorboard]' pytest hypothesis
+touch $@
+endef
 
 # With the machine's own torch, so it needs no .venv. ARGS names parts, or has --rehearse.
 test-gpu:

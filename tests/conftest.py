@@ -1,13 +1,17 @@
 import os
 from collections import Counter
+from contextlib import suppress
 
 import pytest
-from hypothesis import settings
 
 from sennit.launch import start_server
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
-settings.load_profile("seeded")
+# The GPU tests run on machines that may have only torch, transformers and pytest.
+with suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+    settings.load_profile("seeded")
 
 
 def pytest_configure(config):

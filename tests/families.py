@@ -1,5 +1,6 @@
 """Tiny stock models, and awkward batches for them."""
 
+import pytest
 import torch
 import transformers
 
@@ -31,10 +32,20 @@ MOE = {
 }
 DENSE = {"llama": {}, "gemma2": {"head_dim": 8, "final_logit_softcapping": 3.0, "sliding_window": 4}}
 BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
-WITH_BALANCE_LOSS = [family for family in MOE if family not in ("deepseek_v3", "glm4_moe")]
 CLASSES = {
     family: transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]] for family in MOE | DENSE
 }
+# Granite records no router logits in transformers 5.17.
+WITH_ROUTER_LOGITS = [family for family in MOE if "router_logits" in CLASSES[family]._can_record_outputs]
+WITH_BALANCE_LOSS = [family for family in WITH_ROUTER_LOGITS if family not in ("deepseek_v3", "glm4_moe")]
+
+
+def if_installed(*families):
+    """Cases for a test. Those of families that are newer than the installed transformers are skipped."""
+    return [
+        pytest.param(name, marks=pytest.mark.skipif(name not in transformers.CONFIG_MAPPING, reason="too new"))
+        for name in families
+    ]
 
 
 def tiny_config(family, **overrides):

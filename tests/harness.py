@@ -3,6 +3,7 @@
 from sennit.launch import run_ranks
 
 # Ranks are forked from a server that has imported these, so that they start in a fraction of a second.
+# The server passes over any that cannot be imported.
 PRELOAD = (
     "harness",
     "families",

@@ -7,7 +7,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import reference
 import sennit
-from families import ragged_batch, tiny_model
+from families import WITH_ROUTER_LOGITS, if_installed, ragged_batch, tiny_model
 from harness import on_ranks
 from sennit.engine.splitting import plan_splits
 from sennit.hf.families import moe_families, sample_config
@@ -18,11 +18,11 @@ SAMPLE = ["jamba", "qwen3_next", "ergo", "nemotron_h", "deepseek_v4", "zaya", "q
 
 
 def test_the_families_come_from_the_installed_transformers():
-    assert len(moe_families()) >= 51
+    assert len(moe_families()) >= 48  # in transformers 5.17
     assert {"mixtral", "gpt_oss", "jamba"} <= set(moe_families()) and "llama" not in moe_families()
 
 
-@pytest.mark.parametrize("family", SAMPLE)
+@pytest.mark.parametrize("family", if_installed(*SAMPLE))
 @pytest.mark.sweep(4)
 def test_equal_under_all_kinds(family):
     verdict = sennit.verify(sample_config(family), nproc=4, ep=2, tp=2, pp=2)
@@ -37,7 +37,7 @@ def train_and_export(folder):
     return engine.predict({"input_ids": ragged_batch(3, 8)["input_ids"]})
 
 
-@pytest.mark.parametrize("family", ["ergo", "nemotron_h", "qwen3_vl_moe"])
+@pytest.mark.parametrize("family", if_installed("ergo", "nemotron_h", "qwen3_vl_moe"))
 @pytest.mark.sweep(3)
 def test_through_files(tmp_path, family):
     model = seeded_model(shrink(sample_config(family)))
@@ -46,6 +46,16 @@ def test_through_files(tmp_path, family):
     exported = type(model).from_pretrained(tmp_path / "out")(ragged_batch(3, 8)["input_ids"]).logits
     torch.testing.assert_close(exported, logits, rtol=1e-4, atol=1e-5)
     assert not torch.allclose(model(ragged_batch(3, 8)["input_ids"]).logits, logits, atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"balance": "layer"}, {"balance": "none", "z_weight": 0.1}])
+def test_router_logits_that_need_a_newer_transformers_are_asked_for_by_name(monkeypatch, options):
+    model = tiny_model("granitemoe", output_router_logits=True)
+    if "granitemoe" in WITH_ROUTER_LOGITS:
+        monkeypatch.setattr("sennit.hf.traits.transformers.__version__", "5.17.0")
+        model._can_record_outputs = model.model._can_record_outputs = {}
+    with pytest.raises(sennit.ModelError, match=r"Install transformers 5\.20"):
+        sennit.parallelize(model, reference.sgd(model), **options)
 
 
 def test_shrinking_keeps_the_structure():

@@ -13,7 +13,7 @@ import torch
 
 import reference
 import sennit
-from families import ragged_batch, tiny_model
+from families import if_installed, ragged_batch, tiny_model
 from harness import on_ranks
 from parity import train_engine, train_reference
 from sennit.hf.families import sample_config
@@ -80,7 +80,7 @@ def bf16_loss(config, batch, options):
     return sennit.parallelize(model, reference.sgd(model), precision="bf16", **options).step(batch).loss
 
 
-@pytest.mark.parametrize("family", ["minimax", "inkling2_text"])
+@pytest.mark.parametrize("family", if_installed("minimax", "inkling2_text"))
 def test_families_that_need_rounded_buffers_or_an_fp32_router(family):
     config, batch = shrink(sample_config(family), ep=2, tp=2, layers=2), ragged_batch(2, 9)
     expected, _ = reference.backward(seeded_model(config), batch)

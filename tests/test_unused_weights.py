@@ -91,10 +91,13 @@ def stock_step(config, batch, zero):
 
 
 @pytest.mark.parametrize("zero", [1, 0])
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", "deepseek_v32", "deepseek_v4", "glm_moe_dsa"])
-@pytest.mark.sweep(8)
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen3_5_moe"])
+@pytest.mark.sweep(10)
 def test_families_with_an_idle_indexer_or_vision_tower(family, zero):
-    config, batch = shrink(sample_config(family)), ragged_batch(4, 8)
+    config = sample_config(family)
+    if family == "qwen3_5_moe":  # Its causal language model has no tower.
+        config.architectures = ["Qwen3_5MoeForConditionalGeneration"]
+    config, batch = shrink(config), ragged_batch(4, 8)
     model, step = seeded_model(config), on_ranks(stock_step, 2, config, batch, zero)[0]
     assert step.loss == pytest.approx(reference.backward(model, batch, micro_batch=1)[0], rel=0.02)
     idle = {name: weight for name, weight in model.named_parameters() if weight.grad is None}

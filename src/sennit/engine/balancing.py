@@ -41,6 +41,7 @@ class Balancing:
         self._routers = [*traits.find_routers(model), *((layer.router, 0) for layer in self.own_layers)]
         if options.balance == "layer" or options.z_weight:
             asked = "balance='layer'" if options.balance == "layer" else "z_weight"
+            traits.require_router_logits(model, asked)
             if not experts or len(self._routers) != len(experts):
                 raise ModelError(
                     f"{asked} needs each MoE layer's router logits, and {type(model).__name__} shows those of "

@@ -5,12 +5,14 @@ import sys
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sennit.errors import ModelError
 from sennit.moe.balance import PooledBalance
+from sennit.moe.sharded import find_experts
 from sennit.moe.watch import Routing, Scores
 
 # What transformers' models take through **kwargs.
@@ -84,6 +86,16 @@ def find_routers(model: nn.Module) -> list[tuple[nn.Module, int]]:
     return list(found.items())
 
 
+def require_router_logits(model: nn.Module, feature: str) -> None:
+    """Before 5.20, transformers records none for some families, such as DeepSeek and GLM, or Granite in 5.17."""
+    release = tuple(map(int, transformers.__version__.split(".")[:2]))
+    if release < (5, 20) and stock_model(model) and find_experts(model) and not find_routers(model):
+        raise ModelError(
+            f"{feature} needs the router logits of {type(model).__name__}, which transformers "
+            f"{transformers.__version__} does not give. Install transformers 5.20 or later, or leave it out."
+        )
+
+
 def configured_balance_weight(model: nn.Module) -> float | None:
     stock = stock_model(model)
     return None if stock is None else getattr(stock.config.get_text_config(), "router_aux_loss_coef", None)
@@ -98,6 +110,7 @@ def family_balance(model: nn.Module) -> PooledBalance | None:
     formula = getattr(sys.modules[family.__module__], "load_balancing_loss_func", None)
     if formula is None or not stock.can_generate():
         return None
+    require_router_logits(stock, "The balance loss that output_router_logits turns on")
     experts, k = (getattr(stock, key, None) or getattr(config, key) for key in ("num_experts", "num_experts_per_tok"))
     balance = PooledBalance(experts, k)
     # The term has to be added up stage by stage, so the family's function serves only to check ours.

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sennit.tensor.split import Split
@@ -116,7 +117,8 @@ def _run_split(
             own = {name: cut.take(values[name], dim, index, ranks) for name, (dim, cut) in split.slices.items()}
             part = _with_values(module, values | own, unwatched)
             split.install(part, _ThreadExchange(ranks, index, barrier, table))
-            return _run(part, call, whole)
+            with _RefuseEmptyAttention():
+                return _run(part, call, whole)
         except BaseException:
             barrier.abort()
             raise
@@ -127,6 +129,15 @@ def _run_split(
         if not isinstance(future.exception(), threading.BrokenBarrierError):
             future.result()
     return [future.result() for future in futures]
+
+
+class _RefuseEmptyAttention(TorchFunctionMode):
+    """A wrong guess can leave attention with no key heads. torch 2.11 then divides by zero, which kills the process."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.scaled_dot_product_attention and any(0 in each.shape for each in args[:3]):
+            raise Mismatch("it has no heads left when split")
+        return func(*args, **kwargs or {})
 
 
 @dataclass

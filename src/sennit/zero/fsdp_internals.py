@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_any_only
 
 
 def _parameter_group(unit: Any) -> Any:
@@ -49,6 +50,24 @@ def _give_all_a_gradient(parameters: list[Any]) -> None:
             parameter.unsharded_param.grad = torch.zeros_like(parameter.unsharded_param)
         if len(without_sum) < len(parameters):
             parameter.to_accumulated_grad_if_needed()
+
+
+def pass_on_plain_arguments(unit: Any) -> None:
+    """torch 2.11 hands a unit copies of its dicts and lists, so what a block notes in one for a later block is lost."""
+    group = _parameter_group(unit)
+    if group is None:
+        return
+    hook_into = group._register_post_backward_hook
+
+    def choose(given: Any, hooked: Any) -> Any:
+        is_plain = isinstance(given, dict | list) and not tree_any_only(torch.Tensor, lambda t: t.requires_grad, given)
+        return given if is_plain else hooked
+
+    def hook_into_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        hooked_args, hooked_kwargs = hook_into(args, kwargs)
+        return tuple(map(choose, args, hooked_args)), {key: choose(kwargs[key], hooked_kwargs[key]) for key in kwargs}
+
+    group._register_post_backward_hook = hook_into_tensors
 
 
 def drop_unused_gather(unit: Any) -> None:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from sennit.weights import Weight, weights_in
 from sennit.world import Group, World
-from sennit.zero.fsdp_internals import reduce_unused_weights_as_zeros, remove_state_dict_hooks
+from sennit.zero.fsdp_internals import pass_on_plain_arguments, reduce_unused_weights_as_zeros, remove_state_dict_hooks
 from sennit.zero.gloo import GatherByBroadcasts, SumByExchange
 from sennit.zero.prefetch import Prefetcher
 from sennit.zero.stores import LocalStore, ShardedStore, Store
@@ -91,6 +91,7 @@ class Storage:
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
         reduce_unused_weights_as_zeros(unit, reduces_every_backward=self._stage >= 2)
+        pass_on_plain_arguments(unit)
         if self._device.type == "cpu":
             unit.set_custom_all_gather(GatherByBroadcasts())
             unit.set_custom_reduce_scatter(SumByExchange())
