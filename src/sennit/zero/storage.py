@@ -80,13 +80,14 @@ class Storage:
             weight.install(
                 torch.empty(weight.region.shape, dtype=master_dtype(weight, self._dtype), device=self._device)
             )
-        unit: Any = fully_shard(
-            module,
+        fully_shard(
+            [module],  # In a list, because torch 2.11 refuses a bare ModuleList, even one with a forward.
             mesh=self._mesh(group),
             reshard_after_forward=self._stage == 3,
             mp_policy=MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False),
             ignored_params=set(module.parameters()) - {weight.installed for weight in weights},  # type: ignore[operator]
         )
+        unit: Any = module
         # The loss is already divided by the whole batch's count. After that, gradients are only summed.
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
