@@ -18,7 +18,7 @@ from sennit.launch import run_ranks, start_server
 REHEARSING = "SENNIT_REHEARSAL" in os.environ
 GPUS = torch.cuda.device_count()
 RANKS = GPUS if GPUS > 1 else 4
-PRELOAD = ("gpu_ranks", "parity", "sennit.verification")
+PRELOAD = ("gpu_ranks", "parity")
 TIMEOUT = 240
 
 needs_hardware = pytest.mark.skipif(REHEARSING, reason="the stand-in cannot run code that is compiled for a GPU")

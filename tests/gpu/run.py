@@ -94,6 +94,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"There is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     paths = [ROOT / "src", ROOT / "tests", HERE, *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(PYTHONPATH=os.pathsep.join(map(str, paths)), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")

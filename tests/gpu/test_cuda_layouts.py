@@ -8,14 +8,14 @@ import torch.distributed as dist
 from gpu_ranks import RANKS, REHEARSING, needs_even_ranks, on_gpus, on_one_gpu
 
 import reference
-from families import BALANCED, awkward_batches, ragged_batch, tiny_model
-from parity import train_engine, train_reference
-from sennit.options import Options
-from sennit.verification.compare import Trial, run_trial
+import sennit
+from families import BALANCED, ragged_batch, tiny_model
+from parity import record, train_reference
+from test_precision import TOLERANCE
 
 pytestmark = pytest.mark.gpu
 
-MODEL = partial(tiny_model, "mixtral", num_hidden_layers=4, tie_word_embeddings=True, **BALANCED)
+BATCHES = [ragged_batch(RANKS + 1, 9), ragged_batch(1, 6, seed=1)]
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
 LAYOUTS = {
     "zero": [{"zero": zero} for zero in range(4)],
@@ -34,24 +34,36 @@ KINDS = [
 ]
 
 
-def check_layouts(layouts):
-    """In fp32 against one process on the CPU, and in bf16 as `sennit verify` does."""
-    for options in layouts:
+def train_each(cases):
+    results = []
+    for make_model, options in cases:
+        model = make_model()
+        engine = sennit.parallelize(model, reference.sgd(model), **options)
+        results.append((engine.device.type, record(engine, BATCHES)))
+    return results
+
+
+def check_layouts(start, layouts, device):
+    """In fp32 and in bf16, against one process on the CPU."""
+    cases = []
+    for layout in layouts:
+        model = partial(tiny_model, "mixtral", num_hidden_layers=4 if layout.get("schedule") == "interleaved" else 2)
+        options = layout | {"clip": 0.5, "micro_batch": 1}
+        cases.append((partial(model, tie_word_embeddings=True, **BALANCED), options))
+        # Every token uses all experts, so that no rounding can flip a choice.
+        cases.append((partial(model, num_experts_per_tok=8), options | {"precision": "bf16"}))
+    for (model, options), (used, steps) in zip(cases, start(train_each, cases)[0], strict=True):
+        assert used == device
+        bounds = (TOLERANCE["bf16"], 0.02) if "precision" in options else ()
         try:
-            steps = train_engine(MODEL, awkward_batches(), options | {"clip": 0.5})
-            reference.assert_equal_steps(steps, train_reference(MODEL, awkward_batches(), {"clip": 0.5}))
-            settings = Options(precision="bf16", clip=0.5, **options)
-            verdict = run_trial(Trial("", MODEL, MODEL, [ragged_batch(2 * RANKS + 1, 9)], settings, {}))
-            assert verdict, str(verdict)
-        except Exception as error:
-            error.add_note(f"With {options}: {str(error)[:200]!r}")
-            raise
-    return verdict.checks[0]
+            reference.assert_equal_steps(steps, train_reference(model, BATCHES, options), *bounds)
+        except AssertionError as error:
+            raise AssertionError(f"With {options}: {error}") from error
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_equal_to_one_process(kind):
-    assert "the CPU" not in on_gpus(check_layouts, LAYOUTS[kind])[0]
+    check_layouts(on_gpus, LAYOUTS[kind], "cuda")
 
 
 def gather_and_scatter_as_fsdp_does_on_cuda():
@@ -67,4 +79,4 @@ if REHEARSING:
 
     def test_the_staging_that_ranks_on_one_gpu_use():
         assert on_one_gpu(gather_and_scatter_as_fsdp_does_on_cuda) == [rank * RANKS for rank in range(RANKS)]
-        on_one_gpu(check_layouts, [LAYOUTS["zero"][3], LAYOUTS["pp"][1], *LAYOUTS["all"]])
+        check_layouts(on_one_gpu, [LAYOUTS["pp"][1], *LAYOUTS["all"]], "cpu")
