@@ -49,7 +49,7 @@ class Alone:
         self.model, self._options, self._device, self._dtype = model.to(device), options, device, dtype
         self._optimizer, self._loss_fn, self._count_fn = sgd(model), hooks.get("loss_fn"), hooks.get("count_fn")
         self._config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
-        self._own_routers = [module for module in model.modules() if hasattr(module, "selection_bias")]
+        self._own_routers: list[Any] = [each for each in model.modules() if hasattr(each, "selection_bias")]
         own = [module.experts for module in model.modules() if getattr(module, "router", None) in self._own_routers]
         self._layers = {path: each for path, each in model.named_modules() if each in own or hasattr(each, "has_gate")}
         self._load: dict[str, Tensor] = {}
@@ -218,17 +218,20 @@ def _mean_loss(output: Any) -> Tensor:
     return (loss[0] if isinstance(loss, tuple | list) else loss).float().reshape(())
 
 
+def _lengths(batch: Batch) -> dict[str, int]:
+    sequences = (key for key, each in batch.items() if isinstance(each, list | tuple | Tensor))
+    return {key: len(batch[key]) for key in sequences if getattr(batch[key], "ndim", 1) > 0}
+
+
 def _rows(batch: Batch) -> int:
-    sequences = (each for each in batch.values() if isinstance(each, list | tuple) or getattr(each, "ndim", 0))
-    return max(map(len, sequences))
+    return max(_lengths(batch).values())
 
 
 def _cut(batch: Batch, size: int | None) -> Iterator[Batch]:
     """What is not as long as the batch, such as one row of positions for all, goes whole into each micro-batch."""
-    rows = _rows(batch)
-    cut = {key for key, each in batch.items() if isinstance(each, list | tuple) or getattr(each, "ndim", 0)}
+    rows, lengths = _rows(batch), _lengths(batch)
     for start in range(0, rows, size := size or rows):
-        yield {**batch, **{key: batch[key][start : start + size] for key in cut if len(batch[key]) == rows}}
+        yield {key: each[start : start + size] if lengths.get(key) == rows else each for key, each in batch.items()}
 
 
 def _real_tokens(batch: Batch) -> Tensor | None:

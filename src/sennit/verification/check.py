@@ -21,7 +21,7 @@ from sennit.hf.shrink import seeded_model, shrink
 from sennit.hf.traits import inner_stock_models
 from sennit.launch import run_ranks
 from sennit.layout import Layout
-from sennit.options import Options
+from sennit.options import AXES, Options
 from sennit.verification.compare import Trial, run_trial
 from sennit.verification.samples import ragged_batch, stock_model
 from sennit.verification.verdict import Verdict
@@ -86,7 +86,8 @@ def _run_checks(trial: Trial, nproc: int, gpus: int) -> Verdict:
     whole, options = Verdict(trial.subject, ()), trial.options
     places = [("", nproc, options, False)]
     if 0 < gpus < nproc:
-        smaller = replace(options, ep=math.gcd(options.ep, gpus), tp=math.gcd(options.tp, gpus), pp=1, cut=None)
+        ep, tp = math.gcd(options.ep, gpus), math.gcd(options.tp, gpus)
+        smaller = replace(options, ep=ep, tp=tp, pp=1, cut=None, order=AXES)
         places = [("", nproc, replace(options, kernels="torch"), True), ("GPU ", gpus, smaller, False)]
         note = f"{nproc} ranks need a GPU each, and this machine has {gpus}. So the layout is checked on the CPU, "
         whole = replace(whole, notes=(note + "and a smaller one on CUDA.",))
