@@ -299,6 +299,7 @@ class StandIn(TorchDispatchMode):
 
         stream, (major, minor) = Stream(), self.capability
         about = SimpleNamespace(name="the stand-in", total_memory=self.memory, major=major, minor=minor)
+        about.memory_clock_rate, about.memory_bus_width, about.multi_processor_count = 2_619_000, 5120, 132
         answers = {
             "is_available": True,
             "is_initialized": True,
