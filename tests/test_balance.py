@@ -8,7 +8,7 @@ import transformers
 
 import reference
 import sennit
-from families import MOE, awkward_batches, ragged_batch, tiny_model
+from families import WITH_ROUTER_LOGITS, awkward_batches, ragged_batch, tiny_model
 from harness import on_ranks
 from own_models import OwnModel, backward_with_routers
 from parity import train_engine
@@ -54,7 +54,7 @@ def test_a_capacity_or_the_models_own_term_makes_micro_batches_of_one_row(own, r
     assert_equal_to_one_process(partial(OwnModel, **own), ranks, "model", 1, **layout)
 
 
-@pytest.mark.parametrize("family", MOE)
+@pytest.mark.parametrize("family", WITH_ROUTER_LOGITS)
 @pytest.mark.sweep(3)
 def test_the_layer_term_on_stock_models(family):
     assert_equal_to_one_process(partial(tiny_model, family), 2, "layer", 1, ep=2, recompute=True)
