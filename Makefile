@@ -69,7 +69,7 @@ test-gpu:
 	touch $@
 
 test-deepspeed: .venv-deepspeed/.ready
-	$(WITH_DEEPSPEED) $(BIN)/pytest -m deepspeed tests/deepspeed
+	$(WITH_DEEPSPEED) $(BIN)/pytest -m deepspeed tests/compat
 
 benchmark-deepspeed: .venv-deepspeed/.ready
 	$(WITH_DEEPSPEED) $(BIN)/python benchmarks/against_deepspeed_layer.py

@@ -80,9 +80,8 @@ def with_transformers(folder: Path, precision: str, sharding: dict[str, Any]) ->
 
 
 def with_deepspeed(folder: Path, precision: str, stage: int, **expert_parallel: Any) -> Step:
-    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split_groups
-
     import deepspeed
+    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split_groups
 
     def optimizer(parameters: Any) -> torch.optim.Optimizer:
         return adamw(split_groups({"params": list(parameters), "name": "all"}))

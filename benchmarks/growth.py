@@ -13,7 +13,7 @@ import workloads
 from layout_memory import PeakMemory
 
 import sennit
-from sennit.launch import run_ranks
+from sennit.core.launch import run_ranks
 
 ROUNDS, FACTOR, LENGTH = 5, 10, 128
 # The rows of the batch, and the experts of a layer. The last case has ten times the first's tokens for each expert too.

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import sennit
-from sennit.launch import run_ranks
+from sennit.core.launch import run_ranks
 
 MICRO_BATCHES, LENGTH, HIDDEN = 8, 64, 128
 MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"

@@ -13,12 +13,12 @@ import transformers
 from layout_memory import ENVIRONMENT, PeakMemory
 
 import sennit
-from sennit.hf.lora import add_lora
-from sennit.launch import run_ranks
+from sennit.core.launch import run_ranks
+from sennit.model.lora import add_lora
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
 from sennit.plan.search import estimate
-from sennit.plan.task import Speeds, Task
+from sennit.plan.workload import Speeds, Workload
 
 TARGET, LENGTH = 0.15, 128
 
@@ -89,7 +89,7 @@ def main() -> int:
     errors = []
     for case in CASES:
         options = Options(**case.options)
-        task = Task(case.ranks, case.ranks, 2**40, case.batch, LENGTH, "cpu", Speeds.usual("cpu", "fp32"))
+        task = Workload(case.ranks, case.ranks, 2**40, case.batch, LENGTH, "cpu", Speeds.usual("cpu", "fp32"))
         planned = sum(estimate(Anatomy(opened(case), task, options, torch.float32), task, options).memory)
         measured = max(run_ranks(measure, case.ranks, case, preload=["sennit.engine", "peft"]))
         errors.append(planned / measured - 1)

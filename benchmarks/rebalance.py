@@ -15,9 +15,9 @@ import transformers
 import workloads
 
 import sennit
-from sennit.launch import run_ranks
-from sennit.moe.placement import Placement
-from sennit.moe.sharded import find_experts
+from sennit.core.launch import run_ranks
+from sennit.model.structure import find_experts
+from sennit.parallel.expert.placement import Placement
 from sennit.train.demo import reference_text
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -23,26 +23,26 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import sennit
-from sennit.engine.batch import take_rows
-from sennit.moe.dispatch import Trip
+from sennit.core.world import Group, World
+from sennit.objective.batch import take_rows
 from sennit.options import Options
-from sennit.pipeline.schedule import Scheduler
+from sennit.parallel.expert.dispatch import Dispatcher
+from sennit.parallel.pipeline.schedule import Scheduler
+from sennit.parallel.zero.apply import Storage
 from sennit.plan.anatomy import Anatomy
 from sennit.plan.listing import layout_flags
-from sennit.plan.memory import Step
+from sennit.plan.memory import PlannedStep
 from sennit.plan.search import best_layouts
-from sennit.plan.task import Speeds, Task
-from sennit.world import Group, World
-from sennit.zero.storage import Storage
+from sennit.plan.workload import Speeds, Workload
 
 RANKS, BATCH, LENGTH = 1024, 4096, 2048
 
 
-def even_trip(step: Step, choices: torch.Tensor, placement: Any, group: Any) -> Trip:
+def even_trip(step: PlannedStep, choices: torch.Tensor, placement: Any, group: Any) -> Dispatcher:
     arriving, routed = step.expert_rows(step.anatomy.blocks[-1].experts)
     sizes = [round(arriving / group.size)] * group.size
     sent, slots = choices.new_empty(sum(sizes)), choices.new_empty(sum(sizes), choices.shape[1], dtype=torch.int32)
-    return Trip(group, len(choices), sent, sizes, sizes, slots, round(routed))
+    return Dispatcher(group, len(choices), sent, sizes, sizes, slots, round(routed))
 
 
 def within(context: Any, function: Any) -> Any:
@@ -53,32 +53,33 @@ def within(context: Any, function: Any) -> Any:
     return run
 
 
-def stand_ins(step: Step, fake: FakeTensorMode) -> dict[str, Any]:
+def stand_ins(step: PlannedStep, fake: FakeTensorMode) -> dict[str, Any]:
     """All that is replaced, by its path."""
     places, forward = itertools.count(), Scheduler._forward
 
-    def sums(_: Any, survey: torch.Tensor, *others: torch.Tensor) -> list[Any]:
-        return [mock.Mock(tolist=lambda: [1.0] * len(survey)), *others]
+    def sums(_: Any, _tallies: Any, survey: torch.Tensor) -> tuple[list[Any], Any]:
+        return [], mock.Mock(tolist=lambda: [1.0] * len(survey))
 
     return {
         # Weights get no memory, and no values.
-        "sennit.zero.storage.Storage.__init__": within(lambda: fake, Storage.__init__),
-        "sennit.zero.storage.Storage._mesh": within(unset_fake_temporarily, Storage._mesh),
-        "sennit.engine.loading.Loader.fill": lambda *_: None,
+        "sennit.parallel.zero.apply.Storage.__init__": within(lambda: fake, Storage.__init__),
+        "sennit.parallel.zero.apply.Storage._mesh": within(unset_fake_temporarily, Storage._mesh),
+        "sennit.files.loading.Loader.fill": lambda *_: None,
         # All other ranks agree with this one.
-        "sennit.world.World.join": lambda: World(torch.device("cpu"), Group.of(None), Group.of(None)),
-        "sennit.world.World.together": lambda _: nullcontext(),
-        "sennit.world.World.gather_objects": lambda world, value: [value] * world.size,
-        "sennit.engine.batch.Cutter.agree": lambda _, batch, local: take_rows(batch, 0, 1),
+        "sennit.core.world.World.join": lambda: World(torch.device("cpu"), Group.of(None), Group.of(None)),
+        "sennit.core.world.World.together": lambda _: nullcontext(),
+        "sennit.core.world.World.gather_objects": lambda world, value: [value] * world.size,
+        "sennit.objective.batch.Cutter.agree": lambda _, batch, local: take_rows(batch, 0, 1),
         "torch.distributed.pipelining.PipelineStage._warmup_backward_result": lambda *_, **__: torch.tensor([1]),
         # Numbers that the host would read from tensors.
-        "sennit.moe.dispatch.Trip.plan": partial(even_trip, step),
-        "sennit.pipeline.schedule.Scheduler._forward": lambda *received, place: forward(*received, place=next(places)),
-        "sennit.zero.update._squared_norm": lambda _: 1.0,
-        "sennit.engine.engine.Engine._sum": sums,
-        "sennit.engine.engine.Engine._report": lambda *_: None,
+        "sennit.parallel.expert.dispatch.Dispatcher.plan": partial(even_trip, step),
+        "sennit.parallel.pipeline.schedule.Scheduler._forward": lambda *received, place: forward(
+            *received, place=next(places)
+        ),
+        "sennit.parallel.zero.update._squared_norm": lambda _: 1.0,
+        "sennit.engine.step.Step.all_reduce": sums,
         # The experts take the path that they take on a GPU.
-        "sennit.kernels.grouped.supports": lambda *_: True,
+        "sennit.kernels.experts.grouped.supports": lambda *_: True,
     }
 
 
@@ -91,7 +92,7 @@ def state_bytes(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
-def simulate(step: Step, config: Any, rank: int) -> int:
+def simulate(step: PlannedStep, config: Any, rank: int) -> int:
     """The state's bytes as the optimizer ends its step."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=step.task.ranks)
     fake, model, seen = FakeTensorMode(allow_non_fake_inputs=True), sennit.open_model(config), []
@@ -115,7 +116,7 @@ def main() -> int:
     arguments = parser.parse_args()
     # This class's defaults are DeepSeek-V3's config.
     config, options = transformers.DeepseekV3Config(), Options(precision="bf16")
-    task = Task(RANKS, 8, 80 * 2**30, BATCH, LENGTH, "cuda", Speeds.usual("cuda", "bf16"))
+    task = Workload(RANKS, 8, 80 * 2**30, BATCH, LENGTH, "cuda", Speeds.usual("cuda", "bf16"))
     (best,) = best_layouts(Anatomy(sennit.open_model(config), task, options, torch.bfloat16), task, options, 1)
     step, start = best.step, time.perf_counter()
     rank = step.layout.groups("pp")[0][arguments.stage]

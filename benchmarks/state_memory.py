@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import sennit
-from sennit.launch import run_ranks
+from sennit.core.launch import run_ranks
 
 RANKS = 4
 TOLERANCE = 0.1

@@ -22,7 +22,7 @@ import workloads
 from contenders import SETTINGS, Step
 from layout_memory import PeakMemory
 
-from sennit.launch import run_ranks
+from sennit.core.launch import run_ranks
 
 TARGETS = {"fine": 1.3, "coarse": 1.15}
 

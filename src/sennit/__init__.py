@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from sennit.core.layout import Layout
 from sennit.errors import DataError, LayoutError, ModelError, OptionError, RankError, SennitError, StorageError
-from sennit.layout import Layout
 
 if TYPE_CHECKING:
     from sennit.engine import Engine, Report, parallelize
-    from sennit.hf.opening import open_model
+    from sennit.files.opening import open_model
     from sennit.verification import Verdict, verify
 
 __all__ = [
@@ -33,7 +33,7 @@ _HOMES = {
     "Engine": "engine",
     "Report": "engine",
     "parallelize": "engine",
-    "open_model": "hf.opening",
+    "open_model": "files.opening",
     "verify": "verification",
     "Verdict": "verification",
 }

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sennit.launch import run_ranks, start_server
+from sennit.core.launch import run_ranks, start_server
 
 REHEARSING = "SENNIT_REHEARSAL" in os.environ
 GPUS = torch.cuda.device_count()
@@ -64,7 +64,7 @@ def _sharing_rank(rank, folder):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(seconds=TIMEOUT))
     function, args = pickle.loads((folder / "call").read_bytes())
     device = torch.device("cpu" if REHEARSING else "cuda:0")
-    with mock.patch("sennit.world._choose_device", return_value=device), _through_the_host():
+    with mock.patch("sennit.core.world._choose_device", return_value=device), _through_the_host():
         (folder / str(rank)).write_bytes(pickle.dumps(function(*args)))
     dist.barrier()
     dist.destroy_process_group()

@@ -57,7 +57,7 @@ def run_limited(arguments, output=None):
 
 def run_tests(part, folder):
     report = folder / "report.xml"
-    # The conftest above this folder needs hypothesis, and the machine's pytest plugins may need anything.
+    # The suite starts ranks in its own way, and the machine's pytest plugins may need anything.
     flags = ["-m", "gpu", "-v", "--noconftest", "-p", "no:cacheprovider", f"--junitxml={report}"]
     status = run_limited(["-m", "pytest", str(HERE / f"test_cuda_{part}.py"), *flags])
     if not report.exists():
@@ -95,7 +95,7 @@ def main():
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"There is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    paths = [ROOT / "src", ROOT / "tests", HERE, *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [ROOT / "src", ROOT / "tests/helpers", HERE, *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(PYTHONPATH=os.pathsep.join(map(str, paths)), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
     if arguments.rehearse:

@@ -10,8 +10,7 @@ from gpu_ranks import RANKS, REHEARSING, needs_even_ranks, on_gpus, on_one_gpu
 import reference
 import sennit
 from families import BALANCED, ragged_batch, tiny_model
-from parity import record, train_reference
-from test_precision import TOLERANCE
+from parity import TOLERANCE, record, train_reference
 
 pytestmark = pytest.mark.gpu
 

@@ -11,11 +11,10 @@ import reference
 import sennit
 from families import BALANCED, MOE, WITH_BALANCE_LOSS, awkward_batches, ragged_batch, tiny_model
 from kernel_cases import ACTIVATIONS, make_case, run_case
-from parity import train_engine, train_reference
-from sennit.kernels import grouped
-from sennit.kernels.experts import fused_experts
-from sennit.kernels.reference import reference_experts
-from test_precision import TOLERANCE
+from parity import TOLERANCE, train_engine, train_reference
+from sennit.kernels.experts import grouped
+from sennit.kernels.experts.function import fused_experts
+from sennit.kernels.experts.reference import reference_experts
 
 pytestmark = pytest.mark.gpu
 

@@ -9,8 +9,7 @@ from gpu_ranks import needs_hardware
 
 import reference
 from families import ragged_batch, tiny_model
-from parity import train_engine, train_reference
-from test_precision import TOLERANCE
+from parity import TOLERANCE, train_engine, train_reference
 from triton_cases import LAYERS, check_layer, check_steps
 
 pytestmark = [

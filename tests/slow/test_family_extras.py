@@ -8,13 +8,13 @@ import torch
 import reference
 import sennit
 from families import ragged_batch
-from sennit.hf.families import moe_families, sample_config
-from sennit.hf.lora import add_lora
-from sennit.hf.shrink import seeded_model, shrink
+from sennit.model.families import moe_families, sample_config
+from sennit.model.lora import add_lora
+from sennit.model.shrink import seeded_model, shrink
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
 from sennit.plan.search import best_layouts
-from sennit.plan.task import Speeds, Task
+from sennit.plan.workload import Speeds, Workload
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def test_bf16_gives_about_the_loss_of_fp32(config):
 
 
 def test_a_plan_is_found(config):
-    task, options = Task(4, 4, 2**34, 8, 32, "cuda", Speeds.usual("cuda", "bf16")), Options(precision="bf16")
+    task, options = Workload(4, 4, 2**34, 8, 32, "cuda", Speeds.usual("cuda", "bf16")), Options(precision="bf16")
     found = best_layouts(Anatomy(sennit.open_model(config), task, options, torch.bfloat16), task, options, 9)
     assert len(found) > 1 and all(min(each.memory) >= 0 and each.memory.weights > 0 for each in found)
 

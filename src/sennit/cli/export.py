@@ -37,7 +37,7 @@ def export(
     """
     if not os.path.isdir(checkpoint):
         raise StorageError(f"{checkpoint} is not a folder. Give a checkpoint's folder, or a run's.")
-    from sennit.hf.export import export_checkpoint
+    from sennit.files.export import export_checkpoint
 
     runs = (RunFolder(path) for path in (checkpoint, *checkpoint.resolve().parents[:2]))
     run = next((run for run in runs if run.options.exists()), None)

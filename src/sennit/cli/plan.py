@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from sennit.options import Options, require_count
-from sennit.plan.task import Speeds, Task, parse_bytes
+from sennit.plan.workload import Speeds, Workload, parse_bytes
 from sennit.train.settings import parse_overrides
 
 ROWS_FOR_A_RANK, LENGTH = 4, 2048
@@ -80,11 +80,14 @@ def plan(
     options = Options(precision=by_device if precision == "auto" else precision, micro_batch=micro_batch)
     given = {"tflops": tflops, "link": link, "network": network}
     speeds = replace(Speeds.usual(device, options.precision), **{k: v for k, v in given.items() if v is not None})
-    task = Task(ranks, ranks_per_host, parse_bytes(memory), batch or ROWS_FOR_A_RANK * ranks, LENGTH, device, speeds)
+    task = Workload(
+        ranks, ranks_per_host, parse_bytes(memory), batch or ROWS_FOR_A_RANK * ranks, LENGTH, device, speeds
+    )
     overrides = parse_overrides(override)
 
-    from sennit.hf.lora import add_lora
-    from sennit.hf.opening import build_model, read_config, stored_dtype, with_overrides
+    from sennit.files.opening import read_config
+    from sennit.model.building import build_model, stored_dtype, with_overrides
+    from sennit.model.lora import add_lora
     from sennit.plan.anatomy import Anatomy
     from sennit.plan.listing import as_text, describe
     from sennit.plan.search import best_layouts

@@ -19,7 +19,7 @@ def report(run_dir: Path, *, out: Path | None = None) -> None:
     folder = RunFolder(run_dir)
     if not folder.metrics.is_file():
         raise StorageError(f"{run_dir} has no {folder.metrics.name}. Give the --out of a run that has taken a step.")
-    from sennit.reporting import write_report
+    from sennit.report import write_report
 
     findings = write_report(folder.metrics, folder.options, out or folder.report)
     print(*findings, f"The report is in {out or folder.report}.", sep="\n")

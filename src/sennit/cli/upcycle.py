@@ -32,6 +32,6 @@ def upcycle(
     require_count("experts", experts, least=2)
     if not top_k <= experts <= MOST_EXPERTS:
         raise OptionError(f"experts={experts} must be from top_k={top_k} to {MOST_EXPERTS:,}.")
-    from sennit.hf import upcycling
+    from sennit.files import upcycling
 
     print(upcycling.upcycle(dense, out, experts, top_k, seed, revision))

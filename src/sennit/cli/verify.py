@@ -5,8 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sennit.launch import start_server
-from sennit.layout import Layout
+from sennit.core.launch import start_server
+from sennit.core.layout import Layout
 from sennit.train.settings import TrainOptions, parse_overrides
 
 DEFAULT_OPTIONS = TrainOptions()

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from sennit.hf.shrink import seeded_model, shrink
-from sennit.hf.traits import training_keywords
+from sennit.model.shrink import seeded_model, shrink
+from sennit.model.traits import training_keywords
 
 FIRST, SECOND = 5, 6
 

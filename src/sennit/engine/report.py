@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-Counts = tuple[tuple[int, ...], ...]
-"""Some numbers of tokens for each MoE layer."""
+from sennit.parallel.expert.placement import Counts, add_counts
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,6 @@ class Report:
     """For each MoE layer, how many tokens chose each expert, dropped or not. Padding is not counted."""
     tokens_per_rank: Counts = field(default=(), repr=False)
     """The same counts, summed over the experts that each of the `ep` ranks held at the time."""
-
-
-def add_counts(first: Counts, second: Counts) -> Counts:
-    return tuple(tuple(map(sum, zip(*layer, strict=True))) for layer in zip(first, second, strict=True))
 
 
 def merge(earlier: Report | None, later: Report) -> Report:

@@ -7,33 +7,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sennit.core.torch_private import backward_keeps_graph
 from sennit.kernels.products import add_product, multiply
 
 SLAB = 8192  # Rows of a low-precision weight gradient that exist at once, before they are added in fp32.
 
 
 @dataclass(frozen=True)
-class Squash:
+class LogitTransform:
     """What a model does to its logits: `scale * x`, or with a cap, `cap * tanh(scale * x)`."""
 
     scale: float = 1.0
-    cap: float | None = None
+    softcap: float | None = None
 
-    def times(self, factor: float) -> "Squash":
-        return Squash(self.scale * factor) if self.cap is None else Squash(self.scale, self.cap * factor)
+    def times(self, factor: float) -> "LogitTransform":
+        return (
+            LogitTransform(self.scale * factor)
+            if self.softcap is None
+            else LogitTransform(self.scale, self.softcap * factor)
+        )
 
     @property
     def slope_at_zero(self) -> float:
-        return self.scale if self.cap is None else self.scale * self.cap
+        return self.scale if self.softcap is None else self.scale * self.softcap
 
 
 @dataclass(frozen=True)
-class Words:
+class VocabShard:
     """The part of a vocabulary that a weight has rows for."""
 
     held: range
     total: int
-    stack: Callable[[Tensor], Tensor] = lambda tensor: tensor[None]
+    all_gather: Callable[[Tensor], Tensor] = lambda tensor: tensor[None]
     """Gives a tensor as the holder of each part has it: [parts, *shape]."""
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,20 +53,20 @@ def summed_cross_entropy(
     bias: Tensor | None,  # [held words]
     labels: Tensor,  # [tokens]
     ignore_index: int,
-    squash: Squash,
-    words: Words,
+    transform: LogitTransform,
+    vocab_shard: VocabShard,
 ) -> Tensor:
     """The whole vocabulary's loss, in fp32. The gradient of `hidden` is only the held words' share."""
     counted = labels != ignore_index
     # On a GPU, finding the counted tokens would make the host wait.
     if hidden.device.type == "cpu" and not counted.all():
         hidden, labels, counted = hidden[counted], labels[counted], counted[counted]
-    return FusedLoss.apply(hidden, weight, bias, labels, counted, squash, words, torch.is_grad_enabled())
+    return FusedLoss.apply(hidden, weight, bias, labels, counted, transform, vocab_shard, torch.is_grad_enabled())
 
 
-def chunk_length(words: int, width: int) -> int:
+def chunk_length(vocab_size: int, width: int) -> int:
     """Each chunk passes over the whole weight gradient, so it must be long enough to pay for that."""
-    return max(256, width // 2, 2**22 // words)
+    return max(256, width // 2, 2**22 // vocab_size)
 
 
 class FusedLoss(torch.autograd.Function):
@@ -75,23 +80,25 @@ class FusedLoss(torch.autograd.Function):
         bias: Tensor | None,
         labels: Tensor,
         counted: Tensor,
-        squash: Squash,
-        words: Words,
+        transform: LogitTransform,
+        vocab_shard: VocabShard,
         with_gradients: bool,
     ) -> Tensor:
         wanted = [with_gradients and needed for needed in ctx.needs_input_grad[:3]]
         sums = _GradientSums(hidden, weight, wanted) if any(wanted) else None
-        rows, elsewhere = words.locate(labels.masked_fill(~counted, 0)[:, None])  # [tokens, 1]
-        length = chunk_length(words.total, hidden.shape[1])
+        rows, elsewhere = vocab_shard.locate(labels.masked_fill(~counted, 0)[:, None])  # [tokens, 1]
+        length = chunk_length(vocab_shard.total, hidden.shape[1])
         losses = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         for start in range(0, len(hidden), length):
             chunk = slice(start, start + length)
             product = multiply(hidden[chunk], weight.T)
-            logits, slope = _squashed(product.float(), bias, squash)  # [chunk, held words]
+            logits, slope = _transformed(product.float(), bias, transform)  # [chunk, held words]
             top = logits.amax(dim=1, keepdim=True)
             right = logits.gather(1, rows[chunk]).masked_fill_(elsewhere[chunk], 0)
             powers = logits.sub_(top).exp_()
-            tops, masses, rights = words.stack(torch.stack([top, powers.sum(dim=1, keepdim=True), right])).unbind(1)
+            tops, masses, rights = vocab_shard.all_gather(
+                torch.stack([top, powers.sum(dim=1, keepdim=True), right])
+            ).unbind(1)
             highest = tops.amax(dim=0)
             mass = (masses * (tops - highest).exp()).sum(dim=0)
             losses[chunk] = highest - rights.sum(dim=0) + mass.log()
@@ -101,7 +108,7 @@ class FusedLoss(torch.autograd.Function):
                 errors.scatter_add_(1, rows[chunk], -lift * ~elsewhere[chunk])
                 sums.add(chunk, errors if slope is None else errors.mul_(slope), product)
         if sums is not None:
-            ctx.save_for_backward(squash.slope_at_zero / sums.lift, sums.of_hidden, sums.of_weight, sums.of_bias)
+            ctx.save_for_backward(transform.slope_at_zero / sums.lift, sums.of_hidden, sums.of_weight, sums.of_bias)
             ctx.dtype = hidden.dtype
         return losses.masked_fill_(~counted[:, None], 0).sum()
 
@@ -110,21 +117,21 @@ class FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         factor, *sums = ctx.saved_tensors
         # A copy would be as large as the weight. But a zero-bubble schedule keeps the graph, and comes here twice.
-        times = Tensor.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
+        times = Tensor.mul if backward_keeps_graph() else Tensor.mul_
         gradients = [None if total is None else times(total, upstream * factor).to(ctx.dtype) for total in sums]
         return *gradients, None, None, None, None, None
 
 
-def _squashed(logits: Tensor, bias: Tensor | None, squash: Squash) -> tuple[Tensor, Tensor | None]:
+def _transformed(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
     """Works in place. Also gives the slope of the tanh, if there is one."""
     if bias is not None:
         logits.add_(bias)
-    if squash.scale != 1:
-        logits.mul_(squash.scale)
-    if squash.cap is None:
+    if transform.scale != 1:
+        logits.mul_(transform.scale)
+    if transform.softcap is None:
         return logits, None
     slope = logits.tanh_().square().neg_().add_(1)
-    return logits.mul_(squash.cap), slope
+    return logits.mul_(transform.softcap), slope
 
 
 class _GradientSums:

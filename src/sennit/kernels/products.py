@@ -4,18 +4,15 @@ In fp32 it takes MKL, which leaves AVX-512 unused on AMD's processors, at half t
 that the processor has no instructions for, it takes a plain loop, at a tenth of the speed of fp32.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sennit.core.torch_private import cpu_multiplies, onednn_linear, view_without_alias
+
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-NATIVE = {
-    torch.bfloat16: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-    torch.float16: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
-}
 ROW_STEP = 16
 """oneDNN builds and keeps a kernel for each shape, so an expert's rows are filled up to a multiple of this."""
 LEAST_WEIGHT = 2**14
@@ -32,7 +29,7 @@ def is_tuned(weight: Tensor) -> bool:
 
 
 def _is_widened(weight: Tensor) -> bool:
-    return not NATIVE.get(weight.dtype, True) and _is_plain(weight)
+    return _is_plain(weight) and not cpu_multiplies(weight.dtype)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -45,7 +42,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 def multiply(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, outside autograd."""
     if _suits_onednn(left, right):
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+        return onednn_linear(left, right.T)
     if _is_widened(right):
         return multiply(left.float(), right.float()).to(left.dtype)
     return left @ right
@@ -59,20 +56,15 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = Fa
         (Tensor.copy_ if overwrite else Tensor.add_)(total, multiply(left, right))
 
 
-def tune_linear_layers(model: nn.Module) -> None:
-    for module in model.modules():
-        if getattr(module.forward, "__func__", None) is nn.Linear.forward:
-            module.forward = partial(_forward, module)
-
-
-def _forward(module: Any, input: Tensor) -> Tensor:
+def tuned_linear(module: Any, input: Tensor) -> Tensor:
+    """`nn.Linear.forward`, on these products."""
     weight, bias = module.weight, module.bias
     is_plain = type(input) is Tensor and input.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
     if not (is_plain and (is_tuned(weight) or _is_widened(weight))):
         return F.linear(input, weight, bias)
     rows = _Linear.apply(input.reshape(-1, input.shape[-1]), weight)
     # As in `matmul`, the result is no view: FSDP would lose its hook on one that the model then changed in place.
-    output = torch.ops.aten._unsafe_view(rows, (*input.shape[:-1], len(weight)))
+    output = view_without_alias(rows, (*input.shape[:-1], len(weight)))
     return output if bias is None else output + bias
 
 
@@ -84,9 +76,9 @@ class _Linear(torch.autograd.Function):
         return multiply(rows, weight.T)
 
     @staticmethod
-    def backward(ctx: Any, to_output: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
         # A model that differentiates its own gradients needs products that autograd knows.
         times = torch.mm if torch.is_grad_enabled() else multiply
-        to_rows = times(to_output, weight) if ctx.needs_input_grad[0] else None
-        return to_rows, times(to_output.T, rows) if ctx.needs_input_grad[1] else None
+        grad_input = times(grad_output, weight) if ctx.needs_input_grad[0] else None
+        return grad_input, times(grad_output.T, rows) if ctx.needs_input_grad[1] else None

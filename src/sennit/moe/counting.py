@@ -3,11 +3,11 @@
 import torch
 
 
-def count_choices(choices: torch.Tensor, is_token: torch.Tensor, experts: int) -> torch.Tensor:
+def count_choices(top_k_index: torch.Tensor, is_token: torch.Tensor, experts: int) -> torch.Tensor:
     """Tokens for each expert, as integers. Choices past the last expert are left out."""
-    counts = torch.zeros(experts + 1, dtype=torch.int64, device=choices.device)
-    ones = is_token[:, None].expand_as(choices).long()
-    return counts.scatter_add_(0, choices.clamp(max=experts).flatten(), ones.flatten())[:-1]
+    counts = torch.zeros(experts + 1, dtype=torch.int64, device=top_k_index.device)
+    ones = is_token[:, None].expand_as(top_k_index).long()
+    return counts.scatter_add_(0, top_k_index.clamp(max=experts).flatten(), ones.flatten())[:-1]
 
 
 def switch_loss(counts: torch.Tensor, probabilities: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:

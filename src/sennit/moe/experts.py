@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from sennit.errors import ModelError
-from sennit.kernels.experts import fused_experts
-from sennit.kernels.parts import GatedSilu, Recipe, Routes, Stacks
+from sennit.kernels.experts.activation import GatedSilu
+from sennit.kernels.experts.function import fused_experts
+from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
 
 
 class GatedExperts(nn.Module):
@@ -26,9 +27,9 @@ class GatedExperts(nn.Module):
         self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * width, hidden).uniform_(-1, 1) * hidden**-0.5)
         self.down_proj = nn.Parameter(torch.empty(experts, hidden, width).uniform_(-1, 1) * width**-0.5)
 
-    def forward(self, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
         stacks = Stacks(self.gate_up_proj, self.down_proj)
-        return fused_experts(hidden, choices, shares, stacks, Recipe(self._apply_gate))
+        return fused_experts(hidden, top_k_index, top_k_weights, stacks, ExpertsSpec(self._apply_gate))
 
 
 class GatedMLP(nn.Module):
@@ -51,21 +52,21 @@ class ExpertList(nn.ModuleList):
         super().__init__(experts)
         self.ranks = ranks
 
-    def forward(self, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        return run_modules(list(self), hidden, choices, shares)
+    def forward(self, hidden: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
+        return run_modules(list(self), hidden, top_k_index, top_k_weights)
 
 
 def run_modules(
-    experts: Sequence[nn.Module], hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor
+    experts: Sequence[nn.Module], hidden: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     """An expert with no token still runs, so that its gradient is zero, and not missing, wherever it lives."""
-    routes = Routes.sort(choices, len(experts))
+    routes = Routes.sort(top_k_index, len(experts))
     ends = [0, *routes.ends.tolist()]
     tokens, counts = routes.tokens[: ends[-1]], torch.tensor(ends).diff().tolist()
     rows = hidden.index_select(0, tokens)  # [routed, hidden]
     if experts:
         rows = torch.cat([run_expert(expert, part) for expert, part in zip(experts, rows.split(counts), strict=True)])
-    weighted = rows * shares.flatten()[routes.slots[: ends[-1]], None].float()
+    weighted = rows * top_k_weights.flatten()[routes.slots[: ends[-1]], None].float()
     # Not index_add, which would keep `weighted` for backward.
     sums = torch.zeros_like(hidden, dtype=weighted.dtype).scatter_add_(0, tokens[:, None].expand_as(rows), weighted)
     return sums.to(hidden.dtype)

@@ -70,16 +70,16 @@ class MoE(nn.Module):
         if mask is not None and mask.shape != hidden.shape[:-1]:
             raise DataError(f"The mask has the shape {list(mask.shape)}. It must be {list(hidden.shape[:-1])}.")
         tokens = hidden.reshape(-1, hidden.shape[-1])
-        logits, shares, choices = self.router(tokens, None if mask is None else mask.flatten() != 0)
-        output = self.experts(tokens, choices, shares)
+        logits, top_k_weights, top_k_index = self.router(tokens, None if mask is None else mask.flatten() != 0)
+        output = self.experts(tokens, top_k_index, top_k_weights)
         for shared in self.shared_experts:
             output = output + run_expert(shared, tokens)
         if self.residual_expert is not None and self.residual_mix is not None:
             mix = self.residual_mix(tokens).softmax(dim=-1)
             output = output * mix[:, :1] + run_expert(self.residual_expert, tokens) * mix[:, 1:]
         experts = self.router.experts
-        is_token = choices[:, 0] < 2 * experts
-        counts = count_choices(choices % experts, is_token, experts)
+        is_token = top_k_index[:, 0] < 2 * experts
+        counts = count_choices(top_k_index % experts, is_token, experts)
         # Not a view: FSDP would lose its hook on one if the model then added to it in place.
         output = output.view(hidden.shape).clone()
         return MoEOutput(output, switch_loss(counts, self.router.probabilities(logits), is_token), counts)

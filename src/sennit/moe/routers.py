@@ -56,8 +56,8 @@ class RouterOptions:
 
 class Routed(NamedTuple):
     logits: torch.Tensor  # [tokens, experts]
-    shares: torch.Tensor  # [tokens, k]
-    choices: torch.Tensor  # [tokens, k], marked as `sennit.moe.experts` says
+    top_k_weights: torch.Tensor  # [tokens, k]
+    top_k_index: torch.Tensor  # [tokens, k], marked as `sennit.moe.experts` says
 
 
 class Router(nn.Module):
@@ -77,15 +77,15 @@ class Router(nn.Module):
             if self.training and options.jitter:
                 hidden = hidden * torch.empty_like(hidden).uniform_(1 - options.jitter, 1 + options.jitter)
             logits = F.linear(hidden, self.weight.float())
-        choices = self._choose(logits.detach())
-        shares = likelihoods = self._scores(logits).gather(1, choices)
+        top_k_index = self._choose(logits.detach())
+        top_k_weights = likelihoods = self._scores(logits).gather(1, top_k_index)
         if options.renormalize or (options.renormalize is None and self.k > 1):
-            shares = shares / shares.sum(dim=1, keepdim=True).clamp(min=1e-20)
+            top_k_weights = top_k_weights / top_k_weights.sum(dim=1, keepdim=True).clamp(min=1e-20)
         if is_token is not None:
-            choices = choices.masked_fill(~is_token[:, None], 2 * self.experts)
+            top_k_index = top_k_index.masked_fill(~is_token[:, None], 2 * self.experts)
         if options.capacity_factor is not None:
-            choices = self._drop(choices, likelihoods.detach(), options.capacity_factor)
-        return Routed(logits, shares, choices)
+            top_k_index = self._drop(top_k_index, likelihoods.detach(), options.capacity_factor)
+        return Routed(logits, top_k_weights, top_k_index)
 
     def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
         """Scores that sum to 1 for each token."""
@@ -110,20 +110,20 @@ class Router(nn.Module):
             ratings = drawn.where(ratings.isfinite(), -1).scatter_(1, ratings.argmax(dim=1, keepdim=True), torch.inf)
         return ratings.topk(self.k).indices
 
-    def _drop(self, choices: torch.Tensor, likelihoods: torch.Tensor, factor: float) -> torch.Tensor:
-        even_share = (choices < self.experts).sum().double() / self.experts
+    def _drop(self, top_k_index: torch.Tensor, likelihoods: torch.Tensor, factor: float) -> torch.Tensor:
+        even_share = (top_k_index < self.experts).sum().double() / self.experts
         capacity = (even_share * factor).ceil().clamp(min=self.options.min_capacity)
         priority = likelihoods if self.options.drop == "probability" else None
         if self.options.drop == "random" and self.training:
             priority = torch.rand_like(likelihoods)
-        is_dropped = (queue_places(choices, priority) >= capacity) & (choices < self.experts)
-        return choices + self.experts * is_dropped
+        is_dropped = (queue_places(top_k_index, priority) >= capacity) & (top_k_index < self.experts)
+        return top_k_index + self.experts * is_dropped
 
 
-def queue_places(choices: torch.Tensor, priority: torch.Tensor | None = None) -> torch.Tensor:
+def queue_places(top_k_index: torch.Tensor, priority: torch.Tensor | None = None) -> torch.Tensor:
     """Each choice's place among those for the same expert: by falling priority, then in the order of the tensor."""
-    flat, numbers = choices.flatten(), torch.arange(choices.numel(), device=choices.device)
+    flat, numbers = top_k_index.flatten(), torch.arange(top_k_index.numel(), device=top_k_index.device)
     order = numbers if priority is None else priority.flatten().argsort(descending=True, stable=True)
     experts, by_expert = flat[order].sort(stable=True)
     places = numbers - torch.searchsorted(experts, experts)
-    return torch.empty_like(places).index_copy_(0, order[by_expert], places).view(choices.shape)
+    return torch.empty_like(places).index_copy_(0, order[by_expert], places).view(top_k_index.shape)

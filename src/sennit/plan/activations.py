@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from sennit.engine.ghost import example_inputs, ghost_of, skipping_products
-from sennit.engine.staging import HOST, signature
-from sennit.hf.plans import use_portable_attention
-from sennit.moe.sharded import find_experts
-from sennit.pipeline.blocks import Blocks
+from sennit.core.torch_private import tree_leaves
+from sennit.core.world import HOST
+from sennit.model.attention import use_portable_attention
+from sennit.model.ghost import example_inputs, ghost_of, skipping_products
+from sennit.model.structure import find_experts
+from sennit.parallel.pipeline.blocks import Blocks
+from sennit.parallel.pipeline.probe import signature
 
 OUTSIDE = ""
 SHORT = 64

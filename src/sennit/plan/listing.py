@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sennit.plan.search import Estimate
-from sennit.plan.task import USABLE, show_bytes
+from sennit.plan.workload import USABLE, show_bytes
 
 
 def layout_flags(estimate: Estimate) -> str:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from sennit.core.layout import Layout
 from sennit.kernels.loss import chunk_length
-from sennit.layout import Layout
 from sennit.options import Options
+from sennit.parallel.zero.plan import master_dtype
 from sennit.plan.anatomy import Anatomy, ExpertShape, Piece
-from sennit.plan.task import Task
-from sennit.zero.storage import is_sharded, master_dtype
+from sennit.plan.workload import Workload
 
 ROUTE_BYTES = 28
 """The indices and the routing weight that the kernel keeps for one choice."""
@@ -52,11 +52,11 @@ class Holding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedStep:
     """One step in one layout, whose `micro_batch` is set."""
 
     anatomy: Anatomy
-    task: Task
+    task: Workload
     layout: Layout
     options: Options
 
@@ -92,13 +92,12 @@ class Step:
 
     def _count(self, piece: Piece) -> Counter[str]:
         total, zero, dtype = Counter[str](), self.options.zero, self.anatomy.dtype
-        for whole in piece.weights:
-            weight, is_expert = self.anatomy.part(whole, self.layout), whole in self.anatomy.in_experts
+        for weight in self.anatomy.parts(piece, self.layout, zero):
             size, master, trains = weight.region.shape.numel(), master_dtype(weight, dtype), weight.trainable
-            if is_sharded(weight, zero):
-                rows, ranks = weight.region.shape[0], weight.replicas.size if zero else 1
-                # FSDP gives every rank equally many rows, so with fewer rows than ranks most of it is padding.
-                size = -(-rows // ranks) * size // rows
+            is_expert = weight.is_expert
+            if weight.gathered_shape is not None:
+                # FSDP pads every rank's shard to the size of the first's.
+                ranks = weight.replicas.size if zero else 1
                 total["gathered"] += size * ranks * dtype.itemsize
                 total["gathered_experts"] += size * ranks * dtype.itemsize * is_expert
                 total["whole_gradients"] += 4 * size * ranks * trains
@@ -113,7 +112,7 @@ class Step:
         return total
 
 
-def peak(step: Step, pieces: list[Piece], stage: int) -> Memory:
+def peak(step: PlannedStep, pieces: list[Piece], stage: int) -> Memory:
     options = step.options
     in_flight = {"gpipe": step.passes, "interleaved": options.pp + options.pp // 2 - stage}
     waiting = min(step.passes, in_flight.get(options.schedule if options.pp > 1 else "", options.pp - stage))
@@ -125,7 +124,7 @@ def peak(step: Step, pieces: list[Piece], stage: int) -> Memory:
 
 
 def _walk(
-    step: Step, pieces: list[Piece], stage: int, has_gradients: bool, is_last: bool, waiting: int
+    step: PlannedStep, pieces: list[Piece], stage: int, has_gradients: bool, is_last: bool, waiting: int
 ) -> Iterator[tuple[float, ...]]:
     """`waiting` micro-batches, this one among them, have been through forward."""
     zero, holdings = step.options.zero, [step.holding(piece) for piece in pieces]
@@ -145,7 +144,7 @@ def _walk(
     for piece, holding in zip(reversed(pieces), reversed(holdings), strict=True):
         kept, working = costs[piece]
         gathered = 2 * holding.gathered if zero == 3 and piece.is_block else 0
-        if piece is step.anatomy.end:
+        if piece.has_loss:
             yield weights, gradients, total.moments, activations, buffers + _loss_bytes(step)
         # The embedding's gradient is whole for a moment, before it is added to the sum.
         working += (holding.whole_gradients + holding.local_gradients) * (has_gradients and piece is pieces[0])
@@ -167,11 +166,11 @@ def _walk(
         yield weights, gradients + root.reduced_gradients, total.moments, activations, buffers + root.whole_gradients
 
 
-def _activations(step: Step, piece: Piece) -> tuple[float, float]:
+def _activations(step: PlannedStep, piece: Piece) -> tuple[float, float]:
     """What one micro-batch keeps in this piece, and what its backward needs on top."""
     size, tp = step.anatomy.dtype.itemsize, step.layout.tp
     kept, working = step.rows * (piece.kept.whole + piece.kept.split / tp), 2 * step.rows * piece.kept.widest / tp
-    if piece is step.anatomy.end:
+    if piece.has_loss:
         # The fused loss finds the head's gradient in forward, in fp32.
         holding = step.holding(piece)
         head = holding.whole_gradients + holding.local_gradients
@@ -187,7 +186,7 @@ def _activations(step: Step, piece: Piece) -> tuple[float, float]:
     return (step.hidden_bytes, kept + working) if step.options.recompute and piece.is_block else (kept, working)
 
 
-def _loss_bytes(step: Step) -> float:
+def _loss_bytes(step: PlannedStep) -> float:
     """The logits of one chunk, in fp32 and in the type of the pass."""
     anatomy, words = step.anatomy, -(-step.anatomy.words // step.layout.tp)
     chunk = min(step.tokens, chunk_length(anatomy.words, anatomy.hidden))

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sennit.engine.batch import default_micro_batch
+from sennit.core.layout import Layout, divisors
 from sennit.errors import LayoutError, ModelError
-from sennit.layout import Layout, divisors
+from sennit.objective.batch import default_micro_batch
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
-from sennit.plan.memory import Memory, Step, peak
-from sennit.plan.task import MOST_RANKS, USABLE, Task, show_bytes
+from sennit.plan.memory import Memory, PlannedStep, peak
 from sennit.plan.timing import bubble, costs
+from sennit.plan.workload import MOST_RANKS, USABLE, Workload, show_bytes
 
 CHOSEN = ("ep", "tp", "pp", "zero", "recompute", "micro_batch")
 MOST_TOKENS = 2**15
@@ -22,7 +22,7 @@ MOST_TOKENS = 2**15
 
 @dataclass(frozen=True)
 class Estimate:
-    step: Step
+    step: PlannedStep
     memory: Memory
     """Of the fullest rank, at its peak."""
     inside: float
@@ -36,15 +36,15 @@ class Estimate:
         return {name: getattr(self.step.options, name) for name in CHOSEN}
 
 
-def estimate(anatomy: Anatomy, task: Task, options: Options) -> Estimate:
+def estimate(anatomy: Anatomy, task: Workload, options: Options) -> Estimate:
     """Without a `micro_batch`, it takes the engine's."""
     layout = Layout.of(task.ranks, options)
     rows = 1 if anatomy.couples_rows else default_micro_batch(task.batch, layout.dp, layout.pp)
-    step = Step(anatomy, task, layout, replace(options, micro_batch=options.micro_batch or rows))
+    step = PlannedStep(anatomy, task, layout, replace(options, micro_batch=options.micro_batch or rows))
     return _timed(step, _fullest(step))
 
 
-def best_layouts(anatomy: Anatomy, task: Task, options: Options, count: int) -> list[Estimate]:
+def best_layouts(anatomy: Anatomy, task: Workload, options: Options, count: int) -> list[Estimate]:
     """The best settings of each of the best `count` grids. `options` gives all that is not `CHOSEN`."""
     timed = sorted((_timed(step, Memory(0, 0, 0, 0, 0)) for step in _steps(anatomy, task, options)), key=_rank)
     best: dict[Layout, Estimate] = {}
@@ -65,7 +65,7 @@ def _rank(each: Estimate) -> tuple[float, ...]:
     return each.seconds, options.pp, options.tp, options.zero, -each.step.rows
 
 
-def _steps(anatomy: Anatomy, task: Task, options: Options, leanest: bool = False) -> Iterator[Step]:
+def _steps(anatomy: Anatomy, task: Workload, options: Options, leanest: bool = False) -> Iterator[PlannedStep]:
     """ZeRO 0 is left out: it sends as much as stage 1, and holds more."""
     for pp in divisors(task.ranks)[: 1 if not anatomy.blocks else None]:
         degrees = divisors(task.ranks // pp)
@@ -75,7 +75,7 @@ def _steps(anatomy: Anatomy, task: Task, options: Options, leanest: bool = False
             try:
                 grid = replace(options, ep=ep, tp=tp, pp=pp)
                 layout = Layout.of(task.ranks, grid)
-                anatomy.slices(tp)
+                anatomy.tensor_plan(tp)
                 anatomy.ranks(grid)
             except (LayoutError, ModelError):
                 continue
@@ -86,20 +86,20 @@ def _steps(anatomy: Anatomy, task: Task, options: Options, leanest: bool = False
                 sizes = {options.micro_batch or 1}
             for zero, recompute, rows in itertools.product((1, 2, 3), (False, True)[: 1 + bool(anatomy.blocks)], sizes):
                 settings: dict[str, Any] = {"zero": zero, "recompute": recompute, "micro_batch": rows}
-                yield Step(anatomy, task, layout, replace(grid, **settings))
+                yield PlannedStep(anatomy, task, layout, replace(grid, **settings))
 
 
-def _fullest(step: Step) -> Memory:
+def _fullest(step: PlannedStep) -> Memory:
     ranks = step.anatomy.ranks(step.options)
     return max((peak(step, ranks[stage], stage) for stage in step.anatomy.kinds_of_ranks(step.options)), key=sum)
 
 
-def _timed(step: Step, memory: Memory) -> Estimate:
+def _timed(step: PlannedStep, memory: Memory) -> Estimate:
     inside, between, in_passes, once = map(max, zip(*costs(step), strict=True))
     return Estimate(step, memory, inside, between, bubble(step), in_passes / (1 - bubble(step)) + once)
 
 
-def _nothing_fits(anatomy: Anatomy, task: Task, options: Options) -> str:
+def _nothing_fits(anatomy: Anatomy, task: Workload, options: Options) -> str:
     def needs(ranks: int) -> Iterator[float]:
         steps = _steps(anatomy, replace(task, ranks=ranks), options, leanest=True)
         return (sum(_fullest(step)) / USABLE for step in steps)

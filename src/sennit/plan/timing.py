@@ -4,9 +4,9 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from sennit.layout import Layout
+from sennit.core.layout import Layout
 from sennit.plan.anatomy import Piece
-from sennit.plan.memory import Step
+from sennit.plan.memory import PlannedStep
 
 
 class Cost(NamedTuple):
@@ -18,13 +18,13 @@ class Cost(NamedTuple):
     once: float
 
 
-def bubble(step: Step) -> float:
+def bubble(step: PlannedStep) -> float:
     """The share of the passes' time in which a stage has nothing to do."""
     idle = (step.options.pp - 1) * step.options.pp / step.options.stages
     return idle / (idle + step.passes)
 
 
-def costs(step: Step) -> list[Cost]:
+def costs(step: PlannedStep) -> list[Cost]:
     """One for each kind of stage."""
     stages = step.anatomy.kinds_of_ranks(step.options).values()
     of_piece = {piece: _piece_cost(step, piece) for piece in {piece for counts in stages for piece in counts}}
@@ -34,27 +34,27 @@ def costs(step: Step) -> list[Cost]:
     return [Cost(*map(sum, zip(pipeline, *pieces, strict=True))) for pieces in parts]
 
 
-def _piece_cost(step: Step, piece: Piece) -> Cost:
+def _piece_cost(step: PlannedStep, piece: Piece) -> Cost:
     # AdamW reads and writes about four times the bytes of its moments.
     update = 4 * step.holding(piece).moments / (step.task.speeds.memory * 1e9)
     sent = (_sending(step, axis, *sizes) for axis, sizes in _traffic(step, piece).items() if any(sizes))
     return Cost(*map(sum, zip((0, 0, step.passes * _compute_seconds(step, piece), update), *sent, strict=True)))
 
 
-def _sending(step: Step, axis: str, in_each_pass: float, once: float) -> Cost:
+def _sending(step: PlannedStep, axis: str, in_each_pass: float, once: float) -> Cost:
     share, speeds = _share_between_hosts(step.layout, axis, step.task.ranks_per_host), step.task.speeds
     seconds_a_byte, in_passes = max((1 - share) / speeds.link, share / speeds.network) / 1e9, step.passes * in_each_pass
     total = in_passes + once
     return Cost(total * (1 - share), total * share, in_passes * seconds_a_byte, once * seconds_a_byte)
 
 
-def _compute_seconds(step: Step, piece: Piece) -> float:
+def _compute_seconds(step: PlannedStep, piece: Piece) -> float:
     anatomy, speeds, layout = step.anatomy, step.task.speeds, step.layout
     key, forwards = ("products", layout.tp, layout.ep), 2 if step.options.recompute and piece.is_block else 1
     if key not in piece.found:
         sizes = piece.found[key] = Counter[tuple[bool, bool]]()
-        for weight in piece.weights if piece.is_block or piece is anatomy.end else ():
-            sizes[weight in anatomy.in_experts, weight.trainable] += anatomy.part(weight, layout).region.shape.numel()
+        for weight in anatomy.parts(piece, layout, zero=0) if piece.is_block or piece.has_loss else ():
+            sizes[weight.is_expert, weight.trainable] += weight.region.shape.numel()
     each_expert = 0.0
     if piece.experts is not None:
         each_expert = step.expert_rows(piece.experts)[1] / -(-piece.experts.number // layout.ep)
@@ -67,7 +67,7 @@ def _compute_seconds(step: Step, piece: Piece) -> float:
     return max(operations / (speeds.tflops * 1e12) + moved / (speeds.memory * 1e9), speeds.least_block_seconds)
 
 
-def _traffic(step: Step, piece: Piece) -> dict[str, tuple[float, float]]:
+def _traffic(step: PlannedStep, piece: Piece) -> dict[str, tuple[float, float]]:
     """The bytes sent along each axis: in each pass, and once in a step."""
     layout, zero, holding = step.layout, step.options.zero, step.holding(piece)
     trips = 3 if step.options.recompute and piece.is_block else 2

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+from sennit.core.layout import Layout
+from sennit.core.world import World, start_process_group
 from sennit.errors import LayoutError
-from sennit.layout import Layout
 from sennit.options import one_of
-from sennit.world import World, start_process_group
 
 
 def device_mesh(layout: Layout) -> DeviceMesh:

@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from sennit.core.launch import start_server
 from sennit.data.options import DataOptions
 from sennit.errors import OptionError, StorageError
-from sennit.launch import start_server
 from sennit.train.folder import RunFolder
 from sennit.train.run import RANK_MODULES, run_training, under_torchrun
 from sennit.train.settings import Job, Settings, TrainOptions
@@ -47,7 +47,7 @@ def run_demo(out: Path | None, steps: int, overwrite: bool) -> int:
             return status
     print(f"\nA sample from the exported model, loaded by transformers:\n\n{_sample(folder.model)}")
 
-    from sennit.reporting import write_report
+    from sennit.report import write_report
 
     write_report(folder.metrics, folder.options, folder.report)
     print(f"\nThe report is in {folder.report}.")

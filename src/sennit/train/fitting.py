@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from sennit.core.world import World
 from sennit.errors import SennitError
-from sennit.hf.opening import find_origins
+from sennit.model.origin import find_origins
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
 from sennit.plan.listing import layout_flags
 from sennit.plan.search import best_layouts, estimate
-from sennit.plan.task import Speeds, Task, parse_bytes, show_bytes
+from sennit.plan.workload import Speeds, Workload, parse_bytes, show_bytes
 from sennit.train.settings import Job
-from sennit.world import World
 
 log = logging.getLogger("sennit")
 
@@ -40,7 +40,7 @@ def fit(job: Job, model: Any, micro_batch: int | None, world: World) -> Job:
     return replace(job, settings=replace(job.settings, auto=False), options=replace(job.options, **choice))
 
 
-def _task(job: Job, options: Options, world: World) -> Task:
+def _task(job: Job, options: Options, world: World) -> Workload:
     settings, device = job.settings, world.device
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
     if settings.memory is not None:
@@ -50,15 +50,15 @@ def _task(job: Job, options: Options, world: World) -> Task:
     else:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_here
     speeds = Speeds.usual(device.type, options.precision)
-    return Task(world.size, ranks_here, memory, settings.batch, settings.seq_len, device.type, speeds)
+    return Workload(world.size, ranks_here, memory, settings.batch, settings.seq_len, device.type, speeds)
 
 
-def _anatomy(model: Any, task: Task, options: Options) -> Anatomy:
+def _anatomy(model: Any, task: Workload, options: Options) -> Anatomy:
     origin, _ = next(iter(find_origins(model).values()))
     return Anatomy(model, task, options, origin.usual_dtype)
 
 
-def _warn_unless_it_fits(anatomy: Anatomy, task: Task, options: Options) -> None:
+def _warn_unless_it_fits(anatomy: Anatomy, task: Workload, options: Options) -> None:
     needed = sum(estimate(anatomy, task, options).memory)
     if needed > task.memory:
         log.warning(

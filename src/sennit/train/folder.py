@@ -12,8 +12,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from sennit.checkpoint.folder import list_checkpoints
 from sennit.errors import StorageError
+from sennit.files.checkpoint.folder import list_checkpoints
 
 # The ranks of a run that was killed a moment ago may take this long to go.
 LOCK_WAIT_SECONDS = 2.0

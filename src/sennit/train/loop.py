@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
+from sennit.core.heartbeat import Heartbeat
+from sennit.core.phases import PHASES
+from sennit.core.stopwatch import Stopwatch
+from sennit.core.world import World
 from sennit.errors import StorageError
-from sennit.heartbeat import Heartbeat
-from sennit.phases import PHASES
-from sennit.stopwatch import Stopwatch
 from sennit.train.metrics import Metrics
 from sennit.train.optimizer import learning_rate, set_rates
 from sennit.train.progress import RunProgress
 from sennit.train.settings import Job
 from sennit.train.setup import Run, set_up
 from sennit.train.stopping import StopRequest
-from sennit.world import World
 
 
 def train_rank(job: Job) -> int:
@@ -73,7 +73,7 @@ class Loop:
     def _compare_notes(self, signal: int) -> tuple[int, dict[str, float]]:
         """A signal may reach one rank only. Also gives the ranks' mean seconds, where a save counts a step late."""
         mine = self._stopwatch.take() | self._run.engine.seconds
-        notes = self._world.control.stack(torch.tensor([signal, *(mine.get(phase, 0.0) for phase in PHASES)]))
+        notes = self._world.control.all_gather(torch.tensor([signal, *(mine.get(phase, 0.0) for phase in PHASES)]))
         seconds = zip(PHASES, notes[:, 1:].mean(dim=0).tolist(), strict=True)
         return int(notes[:, 0].max()), {phase: round(value, 6) for phase, value in seconds if value}
 

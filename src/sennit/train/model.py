@@ -6,8 +6,9 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from sennit.errors import ModelError, OptionError
-from sennit.hf.lora import add_lora
-from sennit.hf.opening import find_origins, has_vocabulary, open_model
+from sennit.files.opening import has_vocabulary, open_model
+from sennit.model.lora import add_lora
+from sennit.model.origin import find_origins
 from sennit.train.settings import Settings
 
 

@@ -5,10 +5,10 @@ from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 
+from sennit.core.launch import run_ranks
+from sennit.core.layout import Layout
 from sennit.data.sources import find_files
 from sennit.errors import OptionError
-from sennit.launch import run_ranks
-from sennit.layout import Layout
 from sennit.train.folder import RunFolder
 from sennit.train.settings import Job
 from sennit.train.stopping import StopRequest

@@ -12,7 +12,7 @@ from cyclopts import Parameter, Token
 from sennit.data.options import DataOptions
 from sennit.errors import OptionError
 from sennit.options import AXES, Options, require_count, require_number
-from sennit.plan.task import parse_bytes
+from sennit.plan.workload import parse_bytes
 
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 

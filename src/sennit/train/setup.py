@@ -9,17 +9,17 @@ from typing import Any
 import torch
 import transformers
 
-from sennit.checkpoint.state import newest_state
+from sennit.core.layout import Layout
+from sennit.core.world import World
 from sennit.data import can_separate_documents, prepare
 from sennit.engine import parallelize
-from sennit.layout import Layout
+from sennit.files.checkpoint.state import newest_state
 from sennit.train.fitting import fit
 from sennit.train.folder import RunFolder
 from sennit.train.model import open_tokenizer, open_trainable_model, with_adapters
 from sennit.train.optimizer import build_optimizer
 from sennit.train.resume import Position, identify, starting_position
 from sennit.train.settings import Job
-from sennit.world import World
 
 
 @dataclass(frozen=True)

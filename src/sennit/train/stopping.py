@@ -4,7 +4,7 @@ import signal
 import threading
 from typing import Any, Self
 
-from sennit.launch import STOP_SIGNALS
+from sennit.core.launch import STOP_SIGNALS
 
 
 class StopRequest:

@@ -8,8 +8,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from sennit.core.world import start_process_group
 from sennit.errors import RankError
-from sennit.world import start_process_group
 
 POLL_SECONDS = 0.05
 

@@ -14,13 +14,14 @@ import torch
 import transformers
 from torch import nn
 
-from sennit.engine.batch import Batch, count_rows
+from sennit.core.launch import run_ranks
+from sennit.core.layout import Layout
 from sennit.errors import DataError, ModelError, OptionError
-from sennit.hf.opening import open_model, read_config, with_overrides
-from sennit.hf.shrink import seeded_model, shrink
-from sennit.hf.traits import inner_stock_models
-from sennit.launch import run_ranks
-from sennit.layout import Layout
+from sennit.files.opening import open_model, read_config
+from sennit.model.building import with_overrides
+from sennit.model.shrink import seeded_model, shrink
+from sennit.model.traits import inner_stock_models
+from sennit.objective.batch import Batch, count_rows
 from sennit.options import AXES, Options
 from sennit.verification.compare import Trial, run_trial
 from sennit.verification.samples import ragged_batch, stock_model

@@ -9,19 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sennit.checkpoint.gather import Gatherer, Piece
+from sennit.core.randomness import seeded
+from sennit.core.weights import DTYPES, Weight
+from sennit.core.world import World
 from sennit.engine import Engine, parallelize
-from sennit.engine.batch import Batch
-from sennit.engine.task import Task
 from sennit.errors import ModelError, SennitError
-from sennit.moe.sharded import find_experts
+from sennit.files.gather import Gatherer, Piece
+from sennit.model.structure import find_experts
+from sennit.objective.batch import Batch
+from sennit.objective.task import Task
 from sennit.options import Options
 from sennit.verification.alone import Alone, ReversedSums, sgd
-from sennit.verification.samples import Step, pinned_choices, routing_of, steps_of, without_randomness
+from sennit.verification.samples import Case, pinned_choices, routing_of, steps_of, without_randomness
 from sennit.verification.verdict import Gap, Row, Verdict, rounding_bounds, summarise, typical_error, worst
-from sennit.weights import Weight
-from sennit.world import World, seeded
-from sennit.zero.storage import DTYPES
 
 Tensors = Mapping[str, torch.Tensor]
 Gaps = dict[str, dict[str, Gap]]
@@ -84,24 +84,24 @@ def _describe(options: Options, world: World) -> str:
     return f"{options.precision} on {device}: {ranks}, ep={options.ep}, tp={options.tp}, pp={options.pp}"
 
 
-def _exact_rows(engine: Engine, alone: Alone | None, steps: list[Step], world: World) -> list[Row]:
+def _exact_rows(engine: Engine, alone: Alone | None, steps: list[Case], world: World) -> list[Row]:
     rows = []
     for step in steps:
         gaps, _ = _step(engine, alone, step, world)
         rows += [worst(quantity, step.name, each) for quantity, each in gaps.items()]
         if alone:
             alone.update()
-    floats = [weight for weight in engine._parts.weights if weight.dtype.is_floating_point]
+    floats = [weight for weight in engine._step.blueprint.weights if weight.dtype.is_floating_point]
     last = _stored_gaps(floats, {w: w.master for w in floats if w.held}, alone.weights() if alone else None, world)
     return [*rows, worst("weights", "last step", last)]
 
 
-def _rounded_verdict(trial: Trial, engine: Engine, alone: Alone | None, steps: list[Step], world: World) -> Verdict:
+def _rounded_verdict(trial: Trial, engine: Engine, alone: Alone | None, steps: list[Case], world: World) -> Verdict:
     """The layout and the unmodified model both run in 16 bits, and each is compared with the model in fp32.
 
     All three start each step from the layout's weights. Otherwise they would drift apart, and the bounds would grow.
     """
-    parameters = [weight for weight in engine._parts.weights if weight.trainable]
+    parameters = [weight for weight in engine._step.blueprint.weights if weight.trainable]
     precision, rows, own_errors = trial.options.precision, [], []
     rounded = trial.alone(world.device, precision) if alone else None
     with pinned_choices(engine.model, *(each.model for each in (alone, rounded) if each)):
@@ -123,7 +123,7 @@ def _rounded_verdict(trial: Trial, engine: Engine, alone: Alone | None, steps: l
     return Verdict(trial.subject, summarise(rows), max(own_errors, default=None))
 
 
-def _own_gaps(rounded: Alone, alone: Alone, step: Step, numbers: Mapping[str, float], engine: Engine) -> Gaps:
+def _own_gaps(rounded: Alone, alone: Alone, step: Case, numbers: Mapping[str, float], engine: Engine) -> Gaps:
     """The largest of three draws: where terms cancel, one draw of a rounding error can be a tenth of the next."""
     largest: Gaps = {}
     # A loss scale that is no power of two changes every rounding in backward, and nothing else.
@@ -152,9 +152,9 @@ def _update_to(after: Tensors, before: Tensors, alone: Alone) -> Tensors:
     return change
 
 
-def _step(engine: Engine, alone: Alone | None, step: Step, world: World) -> tuple[Gaps, dict[str, float]]:
+def _step(engine: Engine, alone: Alone | None, step: Case, world: World) -> tuple[Gaps, dict[str, float]]:
     """The engine's whole step beside the model's backward. Returns the gaps, and the model's own numbers."""
-    storage = engine._parts.storage
+    storage = engine._step.storage
     while True:
         with routing_of(step, engine.model):
             engine.forward_backward(step.batch)
@@ -166,12 +166,12 @@ def _step(engine: Engine, alone: Alone | None, step: Step, world: World) -> tupl
         if engine.loss_scale >= scale:
             break
     numbers = _backward(alone, step, engine.micro_batch) if alone else {}
-    trainable = [weight for weight in engine._parts.weights if weight.trainable]
+    trainable = [weight for weight in engine._step.blueprint.weights if weight.trainable]
     gaps = _stored_gaps(trainable, gradients, alone.gradients() if alone else None, world)
     return _number_gaps(vars(report), numbers) | {"gradients": gaps}, numbers
 
 
-def _backward(alone: Alone, step: Step, rows_in_pass: int | None, loss_scale: float = 1.0) -> dict[str, float]:
+def _backward(alone: Alone, step: Case, rows_in_pass: int | None, loss_scale: float = 1.0) -> dict[str, float]:
     with routing_of(step, alone.model):
         return alone.backward(step.batch, rows_in_pass, loss_scale)
 
@@ -212,17 +212,17 @@ def _stored_gaps(
         whole = (
             torch.empty(weight.shape) if wholes is None else wholes[weight.name].to("cpu", torch.float32).contiguous()
         )
-        sizes.append(float(world.control.broadcast_(whole).double().norm()))
+        sizes.append(float(world.control.broadcast(whole).double().norm()))
         if weight in parts:
             expected = torch.empty(weight.region.shape)
             weight.region.take(whole, expected)
             squares[int(weight.owned), place] = (parts[weight].detach().cpu() - expected).double().square().sum()
-    copies, owned = world.control.stack(squares).unbind(1)
+    copies, owned = world.control.all_gather(squares).unbind(1)
     differences = torch.maximum(owned.sum(dim=0), copies.amax(dim=0)).sqrt().tolist()
     return {weight.name: Gap(*gap) for weight, *gap in zip(weights, differences, sizes, strict=True)}
 
 
-def _error_against_itself(trial: Trial, steps: list[Step], rows_in_pass: int | None, device: torch.device) -> float:
+def _error_against_itself(trial: Trial, steps: list[Case], rows_in_pass: int | None, device: torch.device) -> float:
     plain, reordered, gaps = trial.alone(device), trial.alone(device), []
     for step in steps:
         numbers = _backward(plain, step, rows_in_pass)

@@ -10,29 +10,29 @@ from unittest import mock
 import torch
 import transformers
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from sennit.engine.batch import Batch, take_rows
-from sennit.hf.shrink import PLAIN_EXPERTS
+from sennit.core.torch_private import Dropout, tree_map_only
+from sennit.model.shrink import PLAIN_EXPERTS
+from sennit.model.structure import find_experts
 from sennit.moe.routers import Router
-from sennit.moe.sharded import find_experts
+from sennit.objective.batch import Batch, take_rows
 
 RANDOMNESS = re.compile("dropout|pdrop|jitter|layerdrop")
 MASKED = -1e4
 
 
 @dataclass(frozen=True)
-class Step:
+class Case:
     name: str
     batch: Batch
     forces_routing: bool = False
 
 
-def steps_of(batches: Sequence[Batch], has_experts: bool) -> list[Step]:
+def steps_of(batches: Sequence[Batch], has_experts: bool) -> list[Case]:
     """Each batch, then fewer rows than ranks, then all tokens on the same few experts."""
-    steps = [Step(f"batch {number}", batch) for number, batch in enumerate(batches, start=1)]
-    forced = Step("forced routing" if has_experts else "batch 1 again", batches[0], forces_routing=True)
-    return [*steps, Step("one row", take_rows(batches[0], 0, 1)), forced]
+    steps = [Case(f"batch {number}", batch) for number, batch in enumerate(batches, start=1)]
+    forced = Case("forced routing" if has_experts else "batch 1 again", batches[0], forces_routing=True)
+    return [*steps, Case("one row", take_rows(batches[0], 0, 1)), forced]
 
 
 def ragged_batch(rows: int, length: int, vocabulary: int) -> Batch:
@@ -51,7 +51,7 @@ def stock_model(name: str, config: Any, keywords: dict[str, Any]) -> nn.Module:
 def without_randomness(model: nn.Module) -> nn.Module:
     """Random numbers are a stated exception to equality."""
     for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
+        if isinstance(module, Dropout):
             module.p = 0.0
         if isinstance(module, Router):
             drop = "position" if module.options.drop == "random" else module.options.drop
@@ -82,7 +82,7 @@ def pinned_choices(*models: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def routing_of(step: Step, model: nn.Module) -> Iterator[None]:
+def routing_of(step: Case, model: nn.Module) -> Iterator[None]:
     def first_experts(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_floating_point():
             return tensor

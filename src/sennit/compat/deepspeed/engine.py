@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from sennit.checkpoint.folder import write_durably
 from sennit.compat.deepspeed.config import Config
 from sennit.compat.deepspeed.parameters import ScriptParameters
 from sennit.engine.engine import Engine
 from sennit.errors import OptionError
+from sennit.files.checkpoint.folder import write_durably
+from sennit.model.patches import Forward, Patch, wrap_forward
 
 COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
@@ -32,8 +34,8 @@ class DeepSpeedEngine(nn.Module):
         self._engine, self._config, self._seen = engine, config, seen
         self._grad_norm: float | None = None
         # Scripts also call the model itself, and its gradients must be reduced all the same.
-        self._own_forward, self._is_running = self.module.forward, False
-        self.module.forward = self._forward_of_module
+        self._is_running = False
+        wrap_forward(self.module, Patch.CALLER, lambda own_forward: partial(self._forward_of_module, own_forward))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -48,8 +50,8 @@ class DeepSpeedEngine(nn.Module):
         finally:
             self._is_running = False
 
-    def _forward_of_module(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._own_forward if self._is_running else self.forward)(*args, **kwargs)
+    def _forward_of_module(self, own_forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        return (own_forward if self._is_running else self.forward)(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
         """Returns the loss divided by the accumulation steps."""
@@ -96,7 +98,7 @@ class DeepSpeedEngine(nn.Module):
         self._seen.adopt_writes()
         extra = {"client_state": dict(client_state or {}), "counters": counters, "lr_scheduler": schedule}
         self._engine.save(Path(save_dir, tag), extra=extra, keep=1)
-        with self._engine._parts.world.together():
+        with self._engine._step.world.together():
             if save_latest and self.global_rank == 0:
                 write_durably(Path(save_dir, ".latest"), tag.encode())
                 Path(save_dir, ".latest").replace(Path(save_dir, "latest"))

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from sennit.compat.deepspeed.config import Config
 from sennit.errors import OptionError
 from sennit.options import require_choice, require_count
-from sennit.zero.update import LossScale
+from sennit.parallel.zero.update import LossScale
 
 Rates = float | list[float]
 

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from sennit.engine.parts import Parts
+from sennit.core.weights import Weight
+from sennit.engine.step import Step
 from sennit.errors import ModelError
-from sennit.weights import Weight
-from sennit.zero.stores import ShardedStore
+from sennit.parallel.zero.stores import ShardedStore
 
 
 class ScriptParameters:
-    def __init__(self, parts: Parts, originals: Mapping[tuple[nn.Module, str], nn.Parameter], stage: int) -> None:
+    def __init__(self, step: Step, originals: Mapping[tuple[nn.Module, str], nn.Parameter], stage: int) -> None:
         """`originals` are the parameters from before `parallelize`, by module and attribute."""
-        self._parts, self._stage = parts, stage
-        self._weights = [weight for weight in parts.weights if weight.held and weight.is_parameter]
+        self._step, self._stage = step, stage
+        self._weights = [weight for weight in step.blueprint.weights if weight.held and weight.is_parameter]
         self.have_gradients = False
         if stage < 3:
-            parts.storage.keep_gathered()
+            step.storage.keep_gathered()
         for weight in self._weights:
             original: Any = originals[weight.slots[0]]
             original._read_full_gradient = partial(self._full_gradient, weight)
@@ -35,7 +35,7 @@ class ScriptParameters:
         """Carries what the script has loaded or written into the master values, which the optimizer works on."""
         if self._stage == 3:
             return
-        self._parts.storage.gather()
+        self._step.storage.gather()
         for weight in (weight for weight in self._weights if weight.installed is not weight.master):
             for outer, inner in weight.region.boxes():
                 seen, master = weight.installed[outer], weight.master[inner]
@@ -44,14 +44,14 @@ class ScriptParameters:
     def _full_gradient(self, weight: Weight) -> torch.Tensor | None:
         if not (self.have_gradients and weight.trainable):
             return None
-        self._parts.storage.finish_sums()
-        store = self._parts.storage.stores[weight]
-        part = store.gradient() / self._parts.updater.scale.value
+        self._step.storage.finish_sums()
+        store = self._step.storage.stores[weight]
+        part = store.gradient() / self._step.updater.scale.value
         if self._stage == 0 or not isinstance(store, ShardedStore):
             return part
         whole = part.new_zeros(weight.shape)
         weight.region.put(part, whole)
-        return weight.replicas.sum_(whole)
+        return weight.replicas.all_reduce(whole)
 
 
 def _refuse_gradient(name: str, gradient: torch.Tensor) -> None:

@@ -18,9 +18,11 @@ from sennit.compat.deepspeed.engine import DeepSpeedEngine
 from sennit.compat.deepspeed.moe.layer import Experts
 from sennit.compat.deepspeed.optimizers import make_loss_scale, make_optimizer, make_scheduler
 from sennit.compat.deepspeed.parameters import ScriptParameters
+from sennit.core.weights import own_parameters
+from sennit.core.world import World, start_process_group
 from sennit.engine import parallelize
 from sennit.errors import ModelError, OptionError
-from sennit.world import World, start_process_group
+from sennit.model.blueprint import LAID_OUT
 
 log = logging.getLogger("sennit")
 
@@ -91,8 +93,8 @@ def initialize(
     init_distributed(distributed_port=distributed_port)
     originals: dict[tuple[nn.Module, str], nn.Parameter] = {}
     for module in model.modules():
-        originals |= {(module, name): each for name, each in module._parameters.items() if each is not None}
-        if isinstance(module, Experts) and not vars(model).get("_sennit_laid_out"):
+        originals |= {(module, name): each for name, each in own_parameters(module).items()}
+        if isinstance(module, Experts) and not vars(model).get(LAID_OUT):
             module.disconnect()
     stage = settings["zero_optimization.stage"]
     engine = parallelize(
@@ -104,7 +106,7 @@ def initialize(
         clip=settings["gradient_clipping"] or None,
     )
     if settings.precision == "fp16":
-        engine._parts.updater.scale = make_loss_scale(settings)
+        engine._step.updater.scale = make_loss_scale(settings)
     if settings.ignored and engine.rank == 0:
         log.warning(
             "These DeepSpeed settings do not change the result, and are ignored: %s.", ", ".join(settings.ignored)
@@ -118,5 +120,5 @@ def initialize(
             collate_fn=collate_fn,
             drop_last=settings["dataloader_drop_last"],
         )
-    seen = ScriptParameters(engine._parts, originals, stage)
+    seen = ScriptParameters(engine._step, originals, stage)
     return DeepSpeedEngine(engine, settings, seen, optimizer, lr_scheduler), optimizer, loader, lr_scheduler

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from sennit.compat.deepspeed.moe import routing
+from sennit.core.layout import Layout
+from sennit.core.world import World
 from sennit.errors import LayoutError, OptionError
-from sennit.layout import Layout
+from sennit.model.patches import Patch, is_patched, remove_patch
 from sennit.moe.experts import ExpertList
-from sennit.moe.sharded import ShardedExperts
 from sennit.options import Options, require_choice, require_count, require_number
-from sennit.world import World
+from sennit.parallel.expert.layer import ShardedExperts
 
 JITTER = 0.01
 
@@ -62,10 +63,10 @@ class Experts(nn.Module):
 
     @property
     def is_connected(self) -> bool:
-        return isinstance(self.deepspeed_experts.forward, ShardedExperts)
+        return is_patched(self.deepspeed_experts, Patch.SHARDING)
 
     def disconnect(self) -> None:
-        vars(self.deepspeed_experts).pop("forward", None)
+        remove_patch(self.deepspeed_experts, Patch.SHARDING)
 
 
 class MOELayer(nn.Module):

@@ -1,0 +1,44 @@
+"""Settings for all tests. It is not in tests/, since pytest would then make packages of that folder's folders."""
+
+import os
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from sennit.core.launch import start_server
+
+# The GPU tests run on machines that may have only torch, transformers and pytest.
+with suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+    settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # The server that ranks are forked from does not get this process's sys.path, and could not preload the helpers.
+    paths = [str(Path(__file__).parent / "tests/helpers"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if config.getoption("markexpr") != "gpu":
+        # These tests start more ranks than a machine has GPUs.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if sweep := item.get_closest_marker("sweep"):
+            if seen[item.function] % sweep.args[0]:
+                item.add_marker("slow")
+            seen[item.function] += 1
+
+
+@pytest.fixture(scope="session", autouse=True)
+def rank_server():
+    from harness import PRELOAD
+
+    start_server(PRELOAD)

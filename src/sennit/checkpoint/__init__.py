@@ -1,1 +1,0 @@
-"""Moves weights and training state between the ranks and whole tensors or files."""

@@ -1,0 +1,123 @@
+"""One record for each tensor of a model. Loading, sharding, clipping and export all work from these."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from sennit.core.region import Region
+from sennit.core.torch_private import unsaved_buffers
+from sennit.core.world import Group
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter or a persistent buffer."""
+
+    names: list[str]
+    """More than one if it is tied. The first is the one that `named_parameters` gives."""
+    slots: list[tuple[nn.Module, str]]
+    shape: torch.Size
+    dtype: torch.dtype
+    """The type that it came in."""
+    is_parameter: bool
+    trainable: bool
+    region: Region
+    """The part that this rank stores."""
+    keep_in_fp32: bool = False
+    """Whether ZeRO leaves it whole, and it is fp32 in a pass and in an export, as a router's selection bias must be."""
+    is_rounded_buffer: bool = False
+    """Whether the model sees it in the type of a pass, as it sees parameters."""
+    is_expert: bool = False
+    held: bool = True
+    """Whether this rank stores any of it."""
+    owned: bool = True
+    """Of the ranks that store an element, exactly one owns it: it counts in the norm, and is exported, from there."""
+    replicas: Group = field(default_factory=Group)
+    """The ranks that need the same part for other tokens. ZeRO shards it over them."""
+    summed_over: list[Group] = field(default_factory=list)
+    """Further groups whose members each compute a share of the gradient."""
+    gathered_shape: torch.Size | None = None
+    """If FSDP manages it, the shape that a pass sees: that of `region` before ZeRO cut it."""
+    master: torch.Tensor = field(init=False)
+    """The stored part: a plain tensor, which the optimizer updates."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def type_in_pass(self, dtype: torch.dtype, otherwise: torch.dtype) -> torch.dtype:
+        return dtype if (self.is_parameter or self.is_rounded_buffer) and not self.keep_in_fp32 else otherwise
+
+    @property
+    def installed(self) -> torch.Tensor:
+        """What the model sees."""
+        return getattr(*self.slots[0])
+
+    def install(self, tensor: torch.Tensor) -> None:
+        if self.is_parameter and not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=self.trainable)
+        for module, attribute in self.slots:
+            setattr(module, attribute, tensor)
+
+    def narrow(self, dim: int, *runs: range) -> None:
+        """Keeps only these positions along `dim`. Only the record changes: storage is allocated from it later."""
+        self.region = self.region.keep(dim, *runs)
+
+    def is_copied_over(self, group: Group, summed: bool = False) -> None:
+        """Notes that all of `group` store this same part."""
+        self.owned = self.owned and group.index == 0
+        if summed and group.size > 1:
+            self.summed_over.append(group)
+
+
+class Source(Protocol):
+    """Where the values of a model's weights come from."""
+
+    def dtype(self, name: str) -> torch.dtype: ...
+
+    def read(self, name: str, region: Region, stored: torch.Tensor) -> None: ...
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Without those of its children."""
+    return dict(module.named_parameters(recurse=False, remove_duplicate=False))
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return dict(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
+def list_weights(model: nn.Module) -> list[Weight]:
+    """In the order of `named_parameters`, then the buffers."""
+    found: dict[int, Weight] = {}
+    for is_parameter, tensors_of in ((True, own_parameters), (False, own_buffers)):
+        for path, module in model.named_modules(remove_duplicate=False):
+            for attribute, tensor in tensors_of(module).items():
+                if attribute in unsaved_buffers(module):
+                    continue
+                region = Region.whole(tensor.shape)
+                new = Weight([], [], tensor.shape, tensor.dtype, is_parameter, tensor.requires_grad, region)
+                weight = found.setdefault(id(tensor), new)
+                weight.names.append(f"{path}.{attribute}" if path else attribute)
+                weight.slots.append((module, attribute))
+    return list(found.values())
+
+
+def weights_in(module: nn.Module, weights: list[Weight]) -> list[Weight]:
+    """The weights that no module outside `module` uses."""
+    inside = set(module.modules())
+    return [weight for weight in weights if weight.slots and all(owner in inside for owner, _ in weight.slots)]
+
+
+def skeleton_of(model: nn.Module) -> nn.Module:
+    """A copy of the model whose parameters have no values."""
+    empty = {
+        id(parameter): nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+        for parameter in model.parameters()
+    }
+    return copy.deepcopy(model, empty)

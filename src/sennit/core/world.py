@@ -1,0 +1,149 @@
+"""The ranks of a job, their device, and the groups that they talk in."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from sennit.core.torch_private import timeout_of
+from sennit.errors import LayoutError, SennitError, StorageError
+
+HOST = torch.device("cpu")
+# By default process group: `join` may be called many times in one job, and a new job may follow in the same process.
+_control_groups: WeakKeyDictionary[Any, "Group"] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some ranks, among them this one. A group of one makes no collective, and needs no process group."""
+
+    size: int = 1
+    index: int = 0
+    handle: Any = None
+
+    @classmethod
+    def of(cls, handle: dist.ProcessGroup | None) -> "Group":
+        """Wraps a process group. None means all ranks, as it does in torch.distributed."""
+        if handle is None and not dist.is_initialized():
+            return cls()
+        return cls(dist.get_world_size(handle), dist.get_rank(handle), handle or dist.group.WORLD)
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        # gloo reduces a strided view wrongly, and says nothing.
+        assert tensor.is_contiguous()
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every member's tensor: [size, *tensor.shape]."""
+        if self.size == 1:
+            return tensor[None]
+        stacked = tensor.new_empty((self.size, *tensor.shape))
+        dist.all_gather(list(stacked.unbind()), tensor.contiguous(), group=self.handle)
+        return stacked
+
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
+        assert tensor.is_contiguous()
+        if self.size > 1:
+            dist.broadcast(tensor, group=self.handle, group_src=source)
+        return tensor
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        return self
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    everyone: Group
+    """All ranks, for tensors on the device."""
+    control: Group
+    """All ranks, for messages in host memory. They then never wait behind a device's work."""
+
+    @property
+    def rank(self) -> int:
+        return self.control.index
+
+    @property
+    def size(self) -> int:
+        return self.control.size
+
+    @staticmethod
+    def expected_size() -> int:
+        """The size that `join` will find, known without talking to any rank."""
+        if dist.is_initialized():
+            return dist.get_world_size()
+        return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+    @classmethod
+    def join(cls) -> "World":
+        """Joins the process group that exists, starts one from torchrun's environment, or runs as one process."""
+        device = _choose_device()
+        if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            start_process_group()
+        if cls.expected_size() == 1:
+            return cls(device, Group(), Group())
+        if dist.group.WORLD not in _control_groups:
+            _control_groups[dist.group.WORLD] = _new_host_group()
+        return cls(device, Group.of(None), _control_groups[dist.group.WORLD])
+
+    def for_another_thread(self) -> "World":
+        """A collective. Gives a control group whose messages cannot mix with this one's."""
+        return replace(self, control=_new_host_group()) if self.size > 1 else self
+
+    def split(self, partition: Sequence[Sequence[int]], even_if_alone: bool = False) -> Group:
+        """This rank's group among those given. Every rank must call it, with the same partition."""
+        if len(partition) == self.size and not even_if_alone:
+            return Group()
+        # A new group does not inherit the default group's timeout, and would give up after 10 minutes on NCCL.
+        return Group.of(
+            dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout_of(dist.group.WORLD))[0]
+        )
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control.handle)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Raises on every rank a user's error that any rank meets in the body, which must hold no collective."""
+        failure = None
+        try:
+            yield
+        except SennitError as error:
+            failure = error
+        except OSError as error:
+            failure = StorageError(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+        if self.control.all_reduce(torch.tensor([int(failure is not None)])).item():
+            raise next(error for error in self.gather_objects(failure) if error is not None)
+
+
+def start_process_group(backend: str | None = None, **keywords: Any) -> None:
+    """Starts the default group: by default on NCCL where there are GPUs. The keywords are `init_process_group`'s."""
+    dist.init_process_group(backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"), **keywords)
+
+
+def _new_host_group() -> Group:
+    return Group.of(dist.new_group(backend="gloo", timeout=timeout_of(dist.group.WORLD)))
+
+
+def _choose_device() -> torch.device:
+    if not torch.cuda.is_available() or (dist.is_initialized() and "nccl" not in dist.get_backend_config()):
+        return torch.device("cpu")
+    index, present = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
+    # A scheduler that shows each rank one GPU numbers them all 0.
+    if present == 1 and "CUDA_VISIBLE_DEVICES" in os.environ:
+        index = 0
+    if index >= present:
+        raise LayoutError(f"Local rank {index} has no GPU: this machine has {present}. Start one rank for each GPU.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

@@ -1,0 +1,125 @@
+"""`parallelize`: plans, joins the ranks, applies the plans, and loads the weights."""
+
+import logging
+import zlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from sennit.core.layout import Layout
+from sennit.core.weights import Weight
+from sennit.core.world import World
+from sennit.engine.engine import Engine
+from sennit.engine.step import Step
+from sennit.errors import ModelError, OptionError
+from sennit.files.loading import Loader
+from sennit.kernels.experts.grouped import require_triton
+from sennit.kernels.products import tuned_linear
+from sennit.model import traits
+from sennit.model.activation_checkpointing import recompute_in_backward
+from sennit.model.blueprint import LAID_OUT, Blueprint
+from sennit.model.compiling import compile_dense_parts
+from sennit.model.linear import is_plain_linear
+from sennit.model.patches import Patch, replace_forward
+from sennit.model.structure import check_model
+from sennit.objective.balancing import Balancing
+from sennit.objective.batch import Batch
+from sennit.objective.objective import Objective
+from sennit.objective.task import CountFunction, LossFunction, Task
+from sennit.options import Options
+from sennit.parallel.apply import Parallel
+from sennit.parallel.plan import Plans
+from sennit.parallel.zero.optimizer import check_optimizer, rebind
+
+log = logging.getLogger("sennit")
+
+
+def parallelize(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    loss_fn: LossFunction | None = None,
+    count_fn: CountFunction | None = None,
+    tp_plan: Mapping[str, str] | None = None,
+    example: Batch | None = None,
+    **options: Any,
+) -> Engine:
+    """Lays out `model` over all ranks and rebinds `optimizer`, both in place. See `Options` for the options.
+
+    `loss_fn(output, micro_batch)` gives a summed loss, and `count_fn(batch)` what to divide the batch's sum by. The
+    defaults are the model's own loss, and the number of label tokens. `tp_plan` says how to split a model of one's
+    own, and `example` is a small batch to trace it with, where its stages cannot be found without one.
+    """
+    # Plan. Everything that can be refused is refused here, before any collective and before the model is touched.
+    settings = Options.from_keywords(options)
+    layout, blueprint = Layout.of(World.expected_size(), settings), Blueprint(model, settings)
+    _check(blueprint, optimizer, layout, settings)
+    task, balancing = Task(blueprint.model, loss_fn, count_fn), Balancing(blueprint.model, blueprint.weights, settings)
+    plans = Plans.of(blueprint, settings, tp_plan, None if example is None else task.inputs(example, with_loss=True))
+    loader = Loader(blueprint.model, blueprint.weights, blueprint.adoption.fresh)
+
+    # Join the other ranks.
+    world = World.join()
+    seed = _agree(world, settings, blueprint.weights)
+    _check_on_ranks(world, settings, balancing)
+
+    # Apply. From here on the model and the optimizer change.
+    vars(blueprint.model)[LAID_OUT] = True
+    blueprint.adoption.hand_over(optimizer)
+    parallel = Parallel(plans, blueprint, settings, world)
+    _trade_speed_and_memory(blueprint, settings, world.device)
+
+    # Load.
+    loader.fill(world, parallel.experts.built_here, seed)
+    parallel.storage.refresh()
+    rebind(optimizer, blueprint.by_tensor)
+    blueprint.by_tensor.clear()  # The tensors that the model came with can now be freed.
+    objective = Objective(task, balancing, settings, parallel.groups, world)
+    return Engine(Step(blueprint, parallel, objective, optimizer, settings, seed))
+
+
+def _check(blueprint: Blueprint, optimizer: torch.optim.Optimizer, layout: Layout, settings: Options) -> None:
+    check_model(blueprint.model, blueprint.weights, layout.ranks)
+    is_split = settings.ep * settings.tp > 1 or (layout.dp > 1 and settings.zero > 0)
+    is_reshaped = any(old.shape != new.shape for old, (new, _) in blueprint.adoption.replaced.items())
+    check_optimizer(optimizer, set(blueprint.adoption.given.parameters()), is_split or is_reshaped)
+
+
+def _agree(world: World, settings: Options, weights: list[Weight]) -> int:
+    """Refuses ranks that were given different jobs. Returns the seed that they will share."""
+    model = zlib.crc32(repr([(w.name, w.shape, w.dtype, w.trainable) for w in weights]).encode())
+    (options, first_model, seed), *others = world.gather_objects((settings, model, torch.initial_seed()))
+    for rank, (other_options, other_model, _) in enumerate(others, start=1):
+        if other_options != options:
+            raise OptionError(
+                f"Rank 0 has {options}, but rank {rank} has {other_options}. Pass the same on every rank."
+            )
+        if other_model != first_model:
+            raise ModelError(f"The models of ranks 0 and {rank} differ in their weights' names, shapes or freezing.")
+    return seed
+
+
+def _check_on_ranks(world: World, settings: Options, balancing: Balancing) -> None:
+    if settings.kernels == "triton":
+        with world.together():
+            require_triton(world.device, settings.precision)
+    if not balancing.has_balance_term and settings.balance_weight and world.rank == 0:
+        log.warning("balance_weight has no effect: there is no balance term. Use balance='layer' for one.")
+    if settings.rebalance_every and settings.ep == 1 and world.rank == 0:
+        log.warning("rebalance_every has no effect: with ep=1 every rank has all experts.")
+
+
+def _trade_speed_and_memory(blueprint: Blueprint, settings: Options, device: torch.device) -> None:
+    """The patches that have nothing to do with other ranks."""
+    if settings.compile:
+        compile_dense_parts(blueprint.model, blueprint.blocks)
+    elif device.type == "cpu" and settings.schedule != "zero-bubble":
+        # Zero-bubble comes to each layer twice, and a function of our own cannot tell which gradient is wanted.
+        for module in filter(is_plain_linear, blueprint.model.modules()):
+            replace_forward(module, Patch.KERNEL, partial(tuned_linear, module))
+    if traits.take_over_recomputation(blueprint.model) or settings.recompute:
+        for block in blueprint.blocks:
+            recompute_in_backward(block, device)

@@ -1,0 +1,197 @@
+"""One training step, from top to bottom.
+
+1. `forward_backward` checks the batch and cuts this rank's micro-batches from it.
+2. `run_passes` takes each through `forward` and backward: one after another, or as a stage of a pipeline.
+3. `update` sums the step's numbers over the ranks, clips, and steps the optimizer.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sennit.core.randomness import Randomness
+from sennit.core.stopwatch import Stopwatch
+from sennit.core.torch_private import tree_map_only
+from sennit.engine.report import Report, merge
+from sennit.model import traits
+from sennit.model.blueprint import Blueprint
+from sennit.model.host_checks import HostChecks
+from sennit.objective.batch import Batch, MicroBatch, Share, count_rows, padding_mask
+from sennit.objective.objective import Objective, Tally
+from sennit.objective.routing import Routing
+from sennit.objective.task import first_output
+from sennit.objective.trials import Trials
+from sennit.options import Options
+from sennit.parallel.apply import Parallel
+from sennit.parallel.expert.rebalance import Rebalancer
+from sennit.parallel.pipeline.apply import Pass
+from sennit.parallel.zero.optimizer import moments_of
+from sennit.parallel.zero.update import LossScale, Updater
+
+
+class Step:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        parallel: Parallel,
+        objective: Objective,
+        optimizer: Any,
+        options: Options,
+        seed: int,
+    ) -> None:
+        self.blueprint, self.parallel, self.objective, self.model = blueprint, parallel, objective, blueprint.model
+        self.world, self.storage, self.groups, self.device = (
+            parallel.world,
+            parallel.storage,
+            parallel.groups,
+            parallel.world.device,
+        )
+        scale = LossScale.for_precision(options.precision)
+        self.updater = Updater(blueprint.weights, self.storage, optimizer, options.clip, scale)
+        moments, every = partial(moments_of, optimizer), options.rebalance_every
+        self.rebalancer = Rebalancer(parallel.experts, moments, self.groups.layout, self.world, every)
+        self.randomness, self.stopwatch = Randomness(seed, self.device), Stopwatch(self.device)
+        self._trials = Trials(objective, blueprint, self.groups, self._trial_loss)
+        waits = self.device.type != "cpu" and traits.stock_model(self.model) is not None
+        self._host_checks = HostChecks(blueprint.blocks) if waits else None
+
+    def forward_backward(self, batch: Batch, local: bool) -> Tally:
+        with self.stopwatch.timing("sync"):
+            tally = self.begin(batch, local)
+        with torch.enable_grad(), self.stopwatch.timing("backward"):
+            self.run_passes(tally, self.updater.scale.value)
+        self.randomness.rounds += 1
+        return tally
+
+    def begin(self, batch: Batch, local: bool) -> Tally:
+        """The ranks compare their batches and count the labels. Each takes its micro-batches."""
+        task, cutter = self.objective.task, self.objective.cutter
+        row = cutter.agree(batch, local)
+        if row is not None:
+            task.require_labels(row)
+            self._trials.run(row, None if local else batch)
+        return self.objective.new_tally(cutter.cut(batch, local, row, task.count(batch) if count_rows(batch) else 0))
+
+    def run_passes(self, tally: Tally, loss_scale: float | None = None) -> None:
+        """With a `loss_scale`, also runs backward."""
+        micro_batches, pipeline = tally.share.micro_batches, self.parallel.pipeline
+        if pipeline is None or not micro_batches:
+            for micro in micro_batches:
+                loss = self.forward(micro, tally, lambda sums, loss_of: loss_of(sums))
+                if loss_scale is not None:
+                    self.storage.before_backward(is_last=micro is micro_batches[-1])
+                    (loss * loss_scale).backward()
+            return
+        missing = pipeline.scheduler.fitting_count(len(micro_batches)) - len(micro_batches)
+        inputs_of = partial(self.objective.task.inputs, with_loss=not tally.predicting)
+        passes = [
+            Pass(
+                inputs_of(micro.inputs), partial(self.forward, micro, tally), partial(self.randomness.of, micro.number)
+            )
+            for micro in micro_batches + [MicroBatch(micro_batches[-1].inputs, -1, is_filler=True)] * missing
+        ]
+        pipeline.run(passes, sum(self.objective.widths) or 1, loss_scale, self.storage.before_backward)
+
+    def forward(self, micro: MicroBatch, tally: Tally, finish: Callable[..., Any]) -> Any:
+        """One micro-batch. `finish` gets the balance terms' sums, and the function that makes the loss from those."""
+        objective, task, batch = self.objective, self.objective.task, self.to_device(dict(micro.inputs))
+        uses_own_loss = task.uses_own_loss and not tally.predicting
+        # Counted as the user gave it, in host memory, so that the host does not wait for the device.
+        count = task.count(micro.inputs) if uses_own_loss else None
+        inputs = self.to_model(task.inputs(batch, with_loss=not tally.predicting, has_labels=count != 0))
+
+        def task_loss(output: Any) -> Tensor:
+            if not tally.predicting:
+                return task.summed_loss(output, batch, count)
+            if not micro.is_filler:
+                tally.outputs[micro.number] = first_output(output).cpu().clone()
+            return tally.losses.new_zeros(())
+
+        def then(output: Any, routing: Routing) -> Any:
+            if not micro.is_filler:
+                objective.watch.add_counts(routing, tally.counts)
+            return finish(
+                objective.term_sums(routing), partial(objective.loss, micro, tally, partial(task_loss, output))
+            )
+
+        with ExitStack() as during:
+            if torch.is_grad_enabled():
+                during.enter_context(self.stopwatch.timing("forward"))
+            if uses_own_loss:
+                during.enter_context(self.parallel.tensor.fusing_loss())
+            if self._host_checks:
+                unchanged = {key: micro.inputs[key] for key in inputs if key in batch and inputs[key] is batch[key]}
+                during.enter_context(self._host_checks.until_first_block(inputs, unchanged))
+            return self.call_model((), inputs, padding_mask(batch), micro.number, then)
+
+    def call_model(self, args: Any, kwargs: Any, is_token: Tensor | None, number: int, then: Callable[..., Any]) -> Any:
+        """Every pass goes through here, a hand-written loop's too. Returns `then(output, routing)`.
+
+        `number` picks the pass's random numbers. `then` runs inside FSDP's root, so the head is still gathered.
+        """
+        with self.randomness.of(number), self.objective.watch.watching(is_token) as routing:
+            return self.parallel.root(lambda: then(self.model(*args, **kwargs), routing))
+
+    def update(self, tallies: Sequence[Tally], earlier: Report | None) -> Report:
+        """`earlier` reports the passes since the last update that are not in `tallies`."""
+        with self.stopwatch.timing("sync"):
+            reports, survey = self.all_reduce(tallies, self.updater.survey(self.device))
+        report = reduce(merge, reports, earlier)
+        with self.stopwatch.timing("update"):
+            norm, skipped = self.updater.apply(survey)
+        if report and not skipped:
+            self.rebalancer.note(report.tokens_per_expert)
+            if self.objective.balancing.bias:
+                self.objective.balancing.bias.update(report.tokens_per_expert)
+        with self.stopwatch.timing("sync"):
+            if self.rebalancer.after_update(self.updater.steps):
+                self.storage.refresh()
+        return replace(report or Report(), grad_norm=norm, skipped=skipped)
+
+    def all_reduce(self, tallies: Sequence[Tally], *others: Tensor) -> tuple[list[Report], Tensor]:
+        """Each tally's report, and the sum of `others`. All travel in one collective, so the host waits once."""
+        # TP ranks have seen the same tokens, so the first speaks for all.
+        keep = torch.zeros_like if self.groups.along("tp").index else Tensor.detach
+        vectors = [keep(torch.cat([tally.losses, tally.counts.double()])) for tally in tallies]
+        sums = self.world.everyone.all_reduce(torch.cat([*vectors, *others])).cpu()
+        *by_tally, rest = sums.split([*map(len, vectors), sum(map(len, others))])
+        return list(map(self._report, tallies, by_tally)), rest
+
+    def _report(self, tally: Tally, sums: Tensor) -> Report:
+        loss, *values = sums[: len(tally.losses)].tolist()
+        *layers, dropped = sums[len(tally.losses) :].long().split(self.objective.watch.sizes)
+        terms = {term.name: value for term, value in zip(self.objective.terms, values, strict=True)}
+        counts = tuple(tuple(layer.tolist()) for layer in layers)
+        share = int(dropped) / max(1, sum(map(sum, counts)))
+        tokens, by_rank = round(tally.share.count), self.rebalancer.tokens_per_rank(counts)
+        return Report(loss, tokens=tokens, dropped=share, tokens_per_expert=counts, tokens_per_rank=by_rank, **terms)
+
+    def run_without_gradients(self, tally: Tally, evaluating: bool = True) -> Report:
+        modes = {module: module.training for module in self.model.modules()}
+        try:
+            if evaluating:
+                self.model.eval()
+            with torch.no_grad():
+                self.run_passes(tally)
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        return self.all_reduce([tally])[0][0]
+
+    def _trial_loss(self, share: Share, evaluating: bool) -> float:
+        return self.run_without_gradients(self.objective.new_tally(share), evaluating).loss
+
+    def to_device(self, values: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), values)
+
+    def to_model(self, values: Any) -> Any:
+        """On the device, and floats in the type of a pass."""
+        dtype = self.blueprint.dtype
+        return tree_map_only(
+            Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, self.to_device(values)
+        )

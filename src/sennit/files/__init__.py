@@ -1,0 +1,1 @@
+"""Reads models, writes and reads checkpoints, and exports."""

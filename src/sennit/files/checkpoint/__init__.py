@@ -1,0 +1,1 @@
+"""Training state on disk, in a form that loads in any layout."""

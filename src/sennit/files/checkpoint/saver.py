@@ -1,0 +1,187 @@
+"""What a checkpoint holds, by the names and shapes of the unmodified model, so that it loads in any layout."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sennit.core.randomness import Randomness
+from sennit.core.weights import Weight
+from sennit.core.world import World
+from sennit.errors import ModelError
+from sennit.files.checkpoint import folder as folders
+from sennit.files.checkpoint.groups import match_by_members, match_by_settings
+from sennit.files.checkpoint.state import encode, newest_state, write_checkpoint
+from sennit.files.checkpoint.tensors import Part, PartReader
+from sennit.files.export import WEIGHT, describe_model
+from sennit.model.blueprint import Blueprint
+from sennit.parallel.apply import Parallel
+from sennit.parallel.expert.rebalance import Rebalancer
+from sennit.parallel.zero.optimizer import is_moment, state_device
+from sennit.parallel.zero.update import Updater
+
+MOMENT = "optimizer/{}/{}"
+NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+
+
+class Saver:
+    def __init__(
+        self, blueprint: Blueprint, parallel: Parallel, updater: Updater, rebalancer: Rebalancer, randomness: Randomness
+    ) -> None:
+        self._blueprint, self._weights, self._world, self._storage = (
+            blueprint,
+            blueprint.weights,
+            parallel.world,
+            parallel.storage,
+        )
+        self._updater, self._optimizer, self._rebalancer, self._randomness = (
+            updater,
+            updater.optimizer,
+            rebalancer,
+            randomness,
+        )
+        self._pending: Future[None] | None = None
+        self._aside: World | None = None
+
+    def save(self, folder: Path, extra: Mapping[str, Any], keep: int | None, background: bool) -> Path:
+        self.wait()
+        world, (tensors, values) = self._world, self._tensors()
+        values = {name: value for each in world.gather_objects(values) for name, value in each.items()}
+        members = self._members()
+        with world.together():
+            state = encode(self._state(values, members, extra))
+            path = folders.start(folder, self._updater.steps) if world.rank == 0 else folder
+        path = world.gather_objects(path)[0]
+        if not background:
+            write_checkpoint(path, tensors, state, keep, world)
+            return path
+        if self._aside is None:
+            # The writing thread's messages must not mix with those of the steps that go on meanwhile.
+            self._aside = world.for_another_thread()
+        copies = {key: part._replace(stored=part.stored.detach().to("cpu", copy=True)) for key, part in tensors.items()}
+        thread = ThreadPoolExecutor(1)
+        self._pending = thread.submit(write_checkpoint, path, copies, state, keep, self._aside)
+        thread.shutdown(wait=False)
+        return path
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def load(self, folder: Path, with_optimizer: bool) -> dict[str, Any]:
+        self.wait()
+        path, state = newest_state(folder, self._world)
+        members = self._members()
+        with self._world.together():
+            self._check_fits(path, state, with_optimizer)
+            settings = self._saved_settings(state["optimizer"], members) if with_optimizer else []
+            reader = PartReader(path)
+        if with_optimizer:
+            # The order of sums follows the placement, so an exact resume needs it. Moments that stay need theirs.
+            self._rebalancer.restore(state.get("placement"))
+        with self._world.together():
+            held = [weight for weight in self._weights if weight.held]
+            tensors = {WEIGHT.format(weight.name): _like_master(weight, weight.master) for weight in held}
+            if with_optimizer:
+                tensors |= self._make_room(reader, state["optimizer"]["values"], held)
+            reader.fill(tensors)
+        if with_optimizer:
+            self._restore(state, settings)
+        self._storage.clear_gradients()
+        self._storage.refresh()
+        return state["extra"]
+
+    def _tensors(self) -> tuple[dict[str, Part], dict[str, dict[str, Any]]]:
+        """This rank's parts, and what the optimizer keeps for its weights that is not a tensor."""
+        tensors: dict[str, Part] = {}
+        values: dict[str, dict[str, Any]] = {}
+        for weight in (weight for weight in self._weights if weight.held and weight.owned):
+            tensors[WEIGHT.format(weight.name)] = _like_master(weight, weight.master)
+            # A rank with an empty shard never steps it, so its counters are behind those of the others.
+            state = self._optimizer.state.get(weight.master, {}) if weight.master.numel() else {}
+            for key, value in state.items():
+                if is_moment(self._optimizer, key, value, weight.master.shape):
+                    tensors[MOMENT.format(weight.name, key)] = _like_master(weight, value)
+                elif isinstance(value, torch.Tensor):
+                    tensors[MOMENT.format(weight.name, key)] = Part.whole(value)
+                else:
+                    values[weight.name] = values.get(weight.name, {}) | {key: value}
+        return tensors, values
+
+    def _members(self) -> list[list[str]]:
+        """A collective. The names of each parameter group's weights, on whichever rank they are."""
+        names = {weight.master: weight.name for weight in self._weights if weight.held and weight.owned}
+        mine = [[names[each] for each in group["params"] if each in names] for group in self._optimizer.param_groups]
+        return [sorted(set().union(*by_rank)) for by_rank in zip(*self._world.gather_objects(mine), strict=True)]
+
+    def _saved_settings(self, saved: Mapping[str, Any], members: list[list[str]]) -> list[dict[str, Any]]:
+        """For each of this optimizer's groups, in its order."""
+        if "members" in saved:
+            matches = match_by_members(members, saved["members"])
+        else:
+            matches = match_by_settings(self._optimizer.param_groups, saved["groups"], self._world.rank == 0)
+        return [{} if index is None else saved["groups"][index] for index in matches]
+
+    def _state(self, values: Mapping[str, Any], members: list[list[str]], extra: Mapping[str, Any]) -> dict[str, Any]:
+        updater, randomness = self._updater, self._randomness
+        groups = [{k: v for k, v in group.items() if k not in NOT_SETTINGS} for group in self._optimizer.param_groups]
+        scale, kind = updater.scale, type(self._optimizer).__name__
+        return {
+            "model": describe_model(self._blueprint.skeleton, self._weights, self._blueprint.adapter),
+            "optimizer": {"kind": kind, "groups": groups, "members": members, "values": values},
+            "steps": updater.steps,
+            "loss_scale": (scale.value, scale.good_steps) if scale.growth_interval else None,
+            "random": (randomness.seed, randomness.rounds),
+            "placement": self._rebalancer.state(),
+            "extra": dict(extra),
+        }
+
+    def _check_fits(self, path: Path, state: Mapping[str, Any], with_optimizer: bool) -> None:
+        saved = {record["names"][0]: record["shape"] for record in state["model"]["weights"]}
+        ours = {weight.name: list(weight.shape) for weight in self._weights}
+        for name in (name for name in saved | ours if saved.get(name) != ours.get(name)):
+            raise ModelError(
+                f"{path} is of another model: {name} is {saved.get(name, 'missing')} there, and "
+                f"{ours.get(name, 'missing')} here. Build the model as it was when it was saved."
+            )
+        theirs = state["optimizer"]["kind"], len(state["optimizer"]["groups"])
+        mine = type(self._optimizer).__name__, len(self._optimizer.param_groups)
+        if with_optimizer and theirs != mine:
+            raise ModelError(
+                f"{path} has the state of {theirs[0]} with {theirs[1]} parameter groups, and this is {mine[0]} with "
+                f"{mine[1]}. Use the same, or load the weights alone with optimizer=False."
+            )
+
+    def _make_room(self, reader: PartReader, values: Mapping[str, Any], held: list[Weight]) -> dict[str, Part]:
+        """Gives the optimizer empty state in this layout's shapes, and returns it to be filled."""
+        groups = {parameter: group for group in self._optimizer.param_groups for parameter in group["params"]}
+        optimized = {weight.name: weight for weight in held if weight.master in groups and weight.master.numel()}
+        states, tensors = self._optimizer.state, {}
+        states.clear()
+        for name in optimized.keys() & values.keys():
+            states[optimized[name].master].update(values[name])
+        for stored_key, like in reader.stored.items():
+            kind, _, rest = stored_key.partition("/")
+            name, _, key = rest.rpartition("/")
+            if kind != "optimizer" or (weight := optimized.get(name)) is None:
+                continue
+            is_cut = is_moment(self._optimizer, key, like, weight.shape)
+            shape, device = (weight.master if is_cut else like).shape, state_device(groups[weight.master], weight, key)
+            value = states[weight.master][key] = torch.empty(shape, dtype=like.dtype, device=device)
+            tensors[stored_key] = _like_master(weight, value) if is_cut else Part.whole(value)
+        return tensors
+
+    def _restore(self, state: Mapping[str, Any], settings: list[dict[str, Any]]) -> None:
+        updater, randomness = self._updater, self._randomness
+        for group, saved in zip(self._optimizer.param_groups, settings, strict=True):
+            group.update(saved)
+        updater.steps, (randomness.seed, randomness.rounds) = state["steps"], state["random"]
+        if state["loss_scale"] and updater.scale.growth_interval:
+            updater.scale.value, updater.scale.good_steps = state["loss_scale"]
+
+
+def _like_master(weight: Weight, tensor: torch.Tensor) -> Part:
+    return Part(weight.shape, weight.region, tensor)

@@ -1,0 +1,93 @@
+"""Writes a whole checkpoint, and finds the newest that is still whole."""
+
+import io
+import logging
+import os
+import pickle
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sennit.core.world import World
+from sennit.errors import OptionError, StorageError
+from sennit.files.checkpoint import folder as folders
+from sennit.files.checkpoint.tensors import Part, write_parts
+
+log = logging.getLogger("sennit")
+STATE = "state.pt"
+
+
+def encode(state: Mapping[str, Any]) -> bytes:
+    """Refuses now what could not be loaded later without running code."""
+    content = io.BytesIO()
+    try:
+        torch.save(state, content)
+        torch.load(io.BytesIO(content.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        raise OptionError(
+            "A checkpoint holds only numbers, text, tensors, and lists and dicts of them, so that loading it runs no "
+            "code. Take other objects out of extra, and out of the optimizer's state."
+        ) from None
+    return content.getvalue()
+
+
+def write_checkpoint(path: Path, parts: Mapping[str, Part], state: bytes, keep: int | None, world: World) -> None:
+    """A collective on `world.control`, after `folder.start` has given `path`."""
+    draft, files = path.parent / folders.UNFINISHED, {}
+    try:
+        write_parts(draft, parts, world.control)
+        with world.together():
+            mine = list(draft.glob(f"__{world.rank}_*"))
+            if world.rank == 0:
+                folders.write_durably(draft / STATE, state)
+                mine += [draft / STATE, draft / ".metadata"]
+            files = folders.describe(mine)
+        files = {name: facts for each in world.gather_objects(files) for name, facts in each.items()}
+        with world.together():
+            if world.rank == 0:
+                folders.commit(path, files)
+    except StorageError as error:
+        if world.rank == 0:
+            folders.discard(path.parent)
+        raise StorageError(f"{error} Earlier checkpoints are untouched.") from None
+    if keep:
+        _keep_newest(path.parent, keep, world)
+
+
+def _keep_newest(folder: Path, keep: int, world: World) -> None:
+    """Only whole checkpoints count, or a damaged one would push out the one that a run has to fall back on."""
+    _just_written, *older = world.gather_objects(folders.list_checkpoints(folder) if world.rank == 0 else None)[0]
+    wanted = keep - 1
+    while 0 < wanted < len(older):
+        with suppress(StorageError):  # Nor does one of a newer format count.
+            wanted -= _find_damage(older.pop(0), world) is None
+    with world.together():
+        for path in older if world.rank == 0 and not wanted else ():
+            folders.remove(path)
+
+
+def _find_damage(path: Path, world: World) -> str | None:
+    with world.together():
+        mine = folders.find_damage(path, world.rank, world.size)
+    return next(filter(None, world.gather_objects(mine)), None)
+
+
+def newest_state(folder: str | os.PathLike[str], world: World) -> tuple[Path, dict[str, Any]]:
+    """All ranks check the files together before any reads one, so a damaged checkpoint changes nothing."""
+    problems = []
+    for path in world.gather_objects(folders.list_checkpoints(folder))[0]:
+        if damage := _find_damage(path, world):
+            problems.append(f"{path} is damaged ({damage}).")
+            continue
+        for problem in problems if world.rank == 0 else ():
+            log.warning("%s The older %s is used.", problem, path.name)
+        with world.together():
+            try:
+                state = torch.load(path / STATE, map_location="cpu", weights_only=True)
+            except pickle.UnpicklingError:
+                raise StorageError(f"{path / STATE} holds more than plain values, and was not loaded.") from None
+        return path, state
+    raise StorageError(" ".join([f"{folder} has no usable checkpoint.", *problems, "Give a folder that was saved to."]))

@@ -1,0 +1,151 @@
+"""Writes and reads ranks' parts of tensors with torch.distributed.checkpoint, by where they lie in the whole."""
+
+import pickle
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from sennit.core.heartbeat import note_file_progress
+from sennit.core.region import Region
+from sennit.core.world import Group
+from sennit.errors import StorageError
+
+RECORDS = "Metadata MetadataIndex ChunkStorageMetadata TensorProperties TensorStorageMetadata _MEM_FORMAT_ENCODING"
+HARMLESS = {
+    *(("torch.distributed.checkpoint.metadata", name) for name in RECORDS.split()),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+    ("torch", "Size"),
+    *(("torch", name) for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
+}
+
+
+class Part(NamedTuple):
+    shape: torch.Size
+    """Of the whole."""
+    region: Region
+    stored: torch.Tensor
+
+    @classmethod
+    def whole(cls, tensor: torch.Tensor) -> "Part":
+        return cls(tensor.shape, Region.whole(tensor.shape), tensor)
+
+
+Blocks = dict[tuple[str, torch.Size], torch.Tensor]
+"""Views of the solid blocks of some parts, by the tensor's key and the block's offsets."""
+
+
+def write_parts(folder: Path, parts: Mapping[str, Part], group: Group) -> None:
+    """A collective. A block that several ranks pass is written once."""
+    with _as_storage_error(f"Cannot write a checkpoint to {folder.parent}", " Is the disk full?"):
+        # Copying ahead makes a CUDA stream, even for host tensors, and in a new thread it does so on GPU 0.
+        writer, planner = _Writer(folder, per_thread_copy_ahead=0), _SavePlanner(parts)
+        dcp.save({}, storage_writer=writer, planner=planner, process_group=group.handle, no_dist=group.size == 1)
+
+
+class PartReader:
+    """Each rank reads on its own, and only the blocks that overlap its parts."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._reader = folder, _Reader(folder)
+        stored: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
+        self.stored = {
+            key: torch.empty(it.size, dtype=it.properties.dtype, device="meta") for key, it in stored.items()
+        }
+
+    def fill(self, parts: Mapping[str, Part]) -> None:
+        with _as_storage_error(f"Cannot read {self._folder}"):
+            dcp.load({}, storage_reader=self._reader, planner=_LoadPlanner(parts), no_dist=True)
+
+
+def _blocks(parts: Mapping[str, Part]) -> Blocks:
+    return {
+        (key, torch.Size(run.start for run in outer)): part.stored.detach()[inner]
+        for key, part in parts.items()
+        for outer, inner in part.region.boxes()
+        if part.stored.numel()
+    }
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, parts: Mapping[str, Part]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._parts, self._blocks = parts, _blocks(parts)
+
+    def create_local_plan(self) -> SavePlan:
+        items = []
+        for (key, offsets), block in self._blocks.items():
+            chunk = ChunkStorageMetadata(offsets, block.shape)
+            data = TensorWriteData(chunk, TensorProperties(block.dtype), self._parts[key].shape)
+            items.append(WriteItem(MetadataIndex(key, offsets), WriteItemType.SHARD, tensor_data=data))
+        return SavePlan(items)
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
+        note_file_progress()
+        return self._blocks[write_item.index.fqn, torch.Size(write_item.index.offset or ())].contiguous()
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, parts: Mapping[str, Part]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._blocks = _blocks(parts)
+
+    def create_local_plan(self) -> LoadPlan:
+        assert self.metadata is not None
+        items = []
+        for (key, offsets), block in self._blocks.items():
+            stored: Any = self.metadata.state_dict_metadata[key]
+            items += create_read_items_for_chunk_list(key, stored, [ChunkStorageMetadata(offsets, block.shape)])
+        return LoadPlan(items)
+
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        note_file_progress()
+        block = self._blocks[read_item.dest_index.fqn, torch.Size(read_item.dest_index.offset or ())]
+        return self.transform_tensor(read_item, block)
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """It would put the folder's path into the checkpoint."""
+
+
+class _Reader(dcp.FileSystemReader):
+    def read_metadata(self, *_args: Any, **_kwargs: Any) -> Metadata:
+        return self._metadata
+
+    @cached_property
+    def _metadata(self) -> Metadata:
+        with Path(self.path, ".metadata").open("rb") as file:
+            try:
+                metadata = _RecordsOnly(file).load()
+                if any(Path(it.relative_path).name != it.relative_path for it in metadata.storage_data.values()):
+                    raise pickle.UnpicklingError("it points outside the checkpoint")
+            except (pickle.UnpicklingError, EOFError, AttributeError) as error:
+                raise StorageError(f"{file.name} is not Sennit's, and was not loaded: {error}.") from None
+        return metadata
+
+
+class _RecordsOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in HARMLESS:
+            raise pickle.UnpicklingError(f"it would run {module}.{name}")
+        return super().find_class(module, name)
+
+
+@contextmanager
+def _as_storage_error(problem: str, advice: str = "") -> Iterator[None]:
+    warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+    try:
+        yield
+    except dcp.CheckpointException as failure:  # Not an Exception.
+        error = next(iter(failure.failures.values()))[0]
+        raise StorageError(f"{problem}: {getattr(error, 'strerror', None) or error}.{advice}") from None

@@ -1,0 +1,189 @@
+"""Writes a model as safetensors files that `from_pretrained` loads. Each rank writes its own share."""
+
+import itertools
+import json
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from sennit.core.region import Region
+from sennit.core.weights import DTYPES, Weight
+from sennit.core.world import Group, World
+from sennit.errors import ModelError, OptionError
+from sennit.files.checkpoint.state import newest_state
+from sennit.files.checkpoint.tensors import Part, PartReader
+from sennit.files.gather import Fetch, Piece, whole_dtype
+from sennit.files.opening import read_config
+from sennit.files.shards import Shard
+from sennit.files.writers import AdapterWriter, ModelWriter
+from sennit.model.adapted import factor_names
+from sennit.model.adapter import Adapter
+from sennit.model.building import build_model
+
+WEIGHT = "weights/{}"
+"""A weight's key in a checkpoint."""
+
+
+class Contents(NamedTuple):
+    skeleton: Any
+    """The unmodified model without values."""
+    weights: Sequence[Weight]
+    fetch: Fetch
+    adapter: Adapter | None = None
+    owners: Callable[[Piece], Counter[int]] = lambda _: Counter()
+    """How many of a piece's elements each rank owns."""
+
+
+def export_model(
+    contents: Contents,
+    world: World,
+    folder: Path,
+    dtype: torch.dtype | str | None,
+    overwrite: bool,
+    merge: bool = False,
+) -> None:
+    """A collective. A model with an adapter gives that alone, unless it is to be merged."""
+    (skeleton, weights, fetch, adapter, owners), dtype = contents, _export_dtype(dtype)
+    if adapter and merge:
+        weights, fetch = _merging(adapter, weights, fetch)
+        adapter = None
+    pieces = [Piece(weight, _type_in_file(weight, dtype)) for weight in weights]
+    writer = (
+        AdapterWriter(folder, dtype, world, pieces, adapter)
+        if adapter
+        else ModelWriter(folder, dtype, world, pieces, skeleton)
+    )
+    ranks = writer.start(overwrite)
+    try:
+        queues = _assign(writer.shards, ranks, owners)
+        # In a round each rank gathers at most one file's values, and then all write at once.
+        for files in itertools.zip_longest(*queues.values()):
+            tasks = {rank: file for rank, file in zip(queues, files, strict=True) if file}
+            mine = {}
+            for rank, piece in ((rank, piece) for rank, file in tasks.items() for piece in writer.shards[file]):
+                if (value := fetch(piece, rank)) is not None:
+                    mine[piece] = value
+            with world.together():
+                if world.rank in tasks:
+                    writer.write(tasks[world.rank], mine)
+        writer.finish()
+    finally:
+        writer.discard()
+
+
+def _type_in_file(weight: Weight, dtype: torch.dtype) -> torch.dtype:
+    # Buffers, such as a router's selection bias, need all their digits.
+    may_round = weight.is_parameter and weight.dtype.is_floating_point and not weight.keep_in_fp32
+    return dtype if may_round else whole_dtype(weight)
+
+
+def _assign(
+    shards: Mapping[str, Shard], ranks: list[int], owners: Callable[[Piece], Counter[int]]
+) -> dict[int, list[str]]:
+    """Each rank's files. Of the ranks that own much of a file, the one with the least to write so far gets it."""
+    queues, load = {rank: list[str]() for rank in ranks}, Counter[int]()
+    for file, shard in shards.items():
+        owned = sum(map(owners, shard), Counter[int]())
+        most = max(owned[rank] for rank in ranks)
+        chosen = min((rank for rank in ranks if 2 * owned[rank] >= most), key=lambda rank: (load[rank], -owned[rank]))
+        queues[chosen].append(file)
+        load[chosen] += sum(piece.nbytes for piece in shard)
+    return queues
+
+
+def describe_model(skeleton: Any, weights: Sequence[Weight], adapter: Adapter | None) -> dict[str, Any]:
+    """What a checkpoint has to hold for `export_checkpoint`."""
+    records = [
+        {
+            "names": weight.names,
+            "shape": list(weight.shape),
+            "may_round": weight.is_parameter and not weight.keep_in_fp32,
+        }
+        for weight in weights
+    ]
+    description = {"weights": records, "adapter": adapter and asdict(adapter)}
+    if not isinstance(skeleton, PreTrainedModel):
+        return description
+    config = json.loads(skeleton.config.to_json_string()) | {"architectures": [type(skeleton).__name__]}
+    generation = json.loads(skeleton.generation_config.to_json_string()) if skeleton.can_generate() else None
+    return description | {"config": config, "generation_config": generation}
+
+
+def export_checkpoint(
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    *,
+    overwrite: bool = False,
+    merge: bool = False,
+    trust_remote_code: bool = False,
+) -> None:
+    """Runs in one process, with one file's values in memory at a time."""
+    world = World(torch.device("cpu"), Group(), Group())
+    path, state = newest_state(checkpoint, world)
+    reader, weights = PartReader(path), []
+    for record in state["model"]["weights"]:
+        shape, stored = (
+            torch.Size(record["shape"]),
+            reader.stored.get(WEIGHT.format(record["names"][0]), torch.empty(0)),
+        )
+        weights.append(
+            Weight(record["names"], [], shape, stored.dtype, record["may_round"], False, Region.whole(shape))
+        )
+
+    def fetch(piece: Piece, _rank: int) -> torch.Tensor:
+        value = torch.empty(piece.region.shape, dtype=piece.dtype)
+        reader.fill({WEIGHT.format(piece.weight.name): Part(piece.weight.shape, piece.region, value)})
+        return value
+
+    adapter = state["model"].get("adapter")
+    contents = Contents(_rebuild(state["model"], trust_remote_code), weights, fetch, adapter and Adapter(**adapter))
+    export_model(contents, world, Path(out), dtype, overwrite, merge)
+
+
+def _rebuild(description: Mapping[str, Any], trust_remote_code: bool) -> Any:
+    if "config" not in description:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(description["config"]))
+        skeleton = build_model(read_config(folder, trust_remote_code, {}), trust_remote_code, {})
+    if description["generation_config"] is not None:
+        skeleton.generation_config = transformers.GenerationConfig.from_dict(description["generation_config"])
+    return skeleton
+
+
+def _export_dtype(dtype: torch.dtype | str | None) -> torch.dtype:
+    for name, known in DTYPES.items():
+        if dtype in (name, known, str(known).removeprefix("torch."), None):
+            return known
+    raise OptionError(f"dtype={dtype!r} is not a choice. Use torch.float32, torch.bfloat16 or torch.float16.")
+
+
+def _merging(adapter: Adapter, weights: Sequence[Weight], fetch: Fetch) -> tuple[list[Weight], Fetch]:
+    """The weights of the plain model, and a fetch that adds the updates to them."""
+    by_name = {weight.name: weight for weight in weights}
+    for name in (name for weight in weights if len(weight.names) > 1 for name in weight.names):
+        if name in adapter.updates:
+            raise ModelError(f"{name} is tied to another weight, which a merge would change. Export the adapter.")
+
+    def fetch_merged(piece: Piece, rank: int) -> torch.Tensor | None:
+        if (name := piece.weight.name) not in adapter.updates:
+            return fetch(piece, rank)
+        # The sum is rounded once. A stack's factors have a row for each expert, as the stack has.
+        terms = (by_name[each] for each in (name, *factor_names(name)))
+        base, a, b = (fetch(Piece(weight, torch.float32, piece.rows), rank) for weight in terms)
+        if base is None or a is None or b is None:
+            return None
+        scale, transposed = adapter.updates[name]
+        return base.add_((a.mT @ b.mT if transposed else b @ a).mul_(scale)).to(piece.dtype)
+
+    factors = {factor for name in adapter.updates for factor in factor_names(name)}
+    return [weight for weight in weights if weight.name not in factors], fetch_merged

@@ -1,0 +1,77 @@
+"""Fills each rank's part of the weights, from files, from a seed, or from a model that is in memory."""
+
+import zlib
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+from torch import nn
+
+from sennit.core.randomness import seeded
+from sennit.core.weights import Weight
+from sennit.core.world import World
+from sennit.errors import ModelError
+from sennit.model.origin import Origin, find_origins
+
+Draw = Callable[[torch.Tensor], object]
+
+
+class Loader:
+    """Made before anything is cut, while the model still shows where each value comes from."""
+
+    def __init__(self, model: nn.Module, weights: list[Weight], fresh: Mapping[torch.Tensor, Draw]) -> None:
+        """`fresh` are parameters without values that no file has."""
+        self._fresh: dict[Weight, Draw] = {}
+        self._values: dict[Weight, torch.Tensor] = {}
+        self._origins: dict[Weight, tuple[Origin, str]] = {}
+        opened = find_origins(model)
+        for weight in weights:
+            module, attribute = weight.slots[0]
+            origin = opened.get(module)
+            origin = origin and (origin[0], f"{origin[1]}.{attribute}".lstrip("."))
+            is_in_files = origin is not None and origin[0].files is not None and origin[1] in origin[0].files
+            # An opened model's buffers have initial values, which the files replace.
+            if not weight.installed.is_meta and (weight.is_parameter or not is_in_files):
+                self._values[weight] = weight.installed.detach()
+            elif weight.installed in fresh:
+                self._fresh[weight] = fresh[weight.installed]
+            elif origin is not None and origin[0].shape(origin[1]) == weight.shape:
+                self._origins[weight] = origin
+                if weight.dtype.is_floating_point:
+                    weight.dtype = origin[0].dtype(origin[1])
+            else:
+                raise ModelError(
+                    f"{weight.name} is on the meta device, and no file or seed has values of its shape. "
+                    "Open the model with sennit.open_model and leave its shapes alone, or pass a loaded model."
+                )
+
+    @torch.no_grad()
+    def fill(self, world: World, built_here: Collection[Weight], seed: int) -> None:
+        """A model in memory may have been initialised differently on each rank. As with DDP, rank 0's counts."""
+        self._require_one_commit(world)
+        while self._values:
+            weight = next(iter(self._values))
+            whole = self._values.pop(weight)
+            group = weight.replicas if weight in built_here else world.everyone
+            if group.size > 1:
+                whole = whole.to(world.device, copy=group.index > 0).contiguous()
+                group.broadcast(whole.view(-1).view(torch.uint8))
+            if weight.held:
+                weight.region.take(whole, weight.master)
+        for weight in (weight for weight in self._fresh if weight.held):
+            with seeded(zlib.crc32(f"{seed} {weight.name}".encode()), world.device):
+                self._fresh[weight](whole := torch.empty(weight.shape))
+            weight.region.take(whole, weight.master)
+        with world.together():
+            for weight, (origin, name) in self._origins.items():
+                if weight.held and weight.master.numel():
+                    origin.read(name, weight.region, weight.master)
+
+    def _require_one_commit(self, world: World) -> None:
+        """Ranks that opened the model with no store between them have each asked the Hub, or their own cache."""
+        first, *others = world.gather_objects({origin.commit for origin, _ in self._origins.values() if origin.commit})
+        for rank, commits in enumerate(others, start=1):
+            if first and commits and commits != first:
+                raise ModelError(
+                    f"Rank 0 opened the model at commit {', '.join(sorted(first))}, but rank {rank} at "
+                    f"{', '.join(sorted(commits))}. Give open_model one of them as the revision."
+                )

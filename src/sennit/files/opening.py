@@ -1,0 +1,110 @@
+"""Opens a Hugging Face model without reading its weights."""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from sennit.core.weights import list_weights, skeleton_of
+from sennit.errors import ModelError
+from sennit.files.hub import download_lock, pin_commit
+from sennit.files.reading import WeightFiles
+from sennit.model.building import build_model, stored_dtype, with_overrides
+from sennit.model.origin import Origin
+from sennit.model.seeding import SeededWeights, initialise_buffers
+from sennit.options import require_count
+
+log = logging.getLogger("sennit")
+
+HUB_KEYWORDS = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "force_download")
+IMPLEMENTATION_KEYWORDS = ("attn_implementation", "experts_implementation")
+
+
+def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **keywords: Any) -> Any:
+    """The stock transformers model, in training mode, with no weights read. `parallelize` reads each rank's own.
+
+    `model` is a Hub name, a folder or a config. Without weight files, the weights come from `seed`, and are the same
+    in every layout. The other keywords are `from_pretrained`'s: `revision`, `attn_implementation` and the like, and
+    values that override the config's. All files of a Hub model come from one commit, the same on every rank.
+    """
+    require_count("seed", seed, least=0)
+    if not isinstance(model, str | os.PathLike | transformers.PreTrainedConfig):
+        raise ModelError(
+            f"open_model takes a Hub name, a folder or a config, not a {type(model).__name__}. "
+            "A model that is already built goes straight to parallelize."
+        )
+    given = {key: keywords.pop(key) for key in (*HUB_KEYWORDS, *IMPLEMENTATION_KEYWORDS) if key in keywords}
+    hub = {key: value for key, value in given.items() if key in HUB_KEYWORDS and value is not None}
+    implementations = {key: value for key, value in given.items() if key not in HUB_KEYWORDS and value is not None}
+    # Master weights are fp32 whatever the files hold, and `precision` sets the type of a pass.
+    for key in ("dtype", "torch_dtype"):
+        keywords.pop(key, None)
+    name = None if isinstance(model, transformers.PreTrainedConfig) else os.fspath(model)
+    if commit := None if name is None else pin_commit(name, hub):
+        hub["revision"] = commit
+    config = keywords.pop("config", None) or (model if name is None else read_config(name, trust_remote_code, hub))
+    opened = build_model(with_overrides(config, keywords), trust_remote_code, implementations)
+    initialise_buffers(opened, seed)
+    skeleton = skeleton_of(opened)
+    files = None
+    if name is not None:
+        files = WeightFiles.find(name, skeleton, hub)
+        if opened.can_generate():
+            with download_lock(name, hub), contextlib.suppress(OSError):
+                opened.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
+    if files is not None:
+        _check_complete(opened, files, str(name))
+    origin = Origin(opened, files, SeededWeights(skeleton, seed), stored_dtype(config), commit)
+    for module in opened.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            module._sennit_origin = origin
+    opened.register_load_state_dict_pre_hook(_make_room_for)
+    return opened.train()
+
+
+def _make_room_for(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """PyTorch drops what is loaded into a parameter without values, such as a saved adapter."""
+    vars(model)["_sennit_loaded_into"] = True
+    for name, parameter in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        if parameter.is_meta and name in state:
+            room = nn.Parameter(torch.empty_like(parameter, device="cpu"), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, room)
+
+
+def read_config(name: str, trust_remote_code: bool, hub: dict[str, Any]) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **hub)
+    except Exception as error:  # Missing, damaged and invalid configs raise many unrelated types.
+        cause = " ".join(str(error).split())
+    if "trust_remote_code" in cause:
+        raise ModelError(
+            f"{name} needs to run its own Python code. If you trust it, pass --trust-remote-code or "
+            "trust_remote_code=True."
+        )
+    if not Path(name).exists():
+        raise ModelError(
+            f"Cannot find the model {name!r}: it is not a folder, and the Hub did not give it. Check the name, the "
+            f"revision, and your access. ({cause[:200]})"
+        )
+    raise ModelError(f"Cannot read {Path(name, 'config.json')}: {cause[:400]}")
+
+
+def has_vocabulary(tokenizer: Any) -> bool:
+    """Given only a config, transformers builds a tokenizer that knows nothing but its special tokens."""
+    return len(tokenizer) > len(tokenizer.all_special_ids) + 1
+
+
+def _check_complete(model: Any, files: WeightFiles, name: str) -> None:
+    missing = [weight.name for weight in list_weights(model) if weight.is_parameter and weight.name not in files]
+    # A new head or pooler is ordinary. A hole in the numbered layers is damage.
+    if holes := [path for path in missing if any(part.isdigit() for part in path.split(".")) or "embed" in path]:
+        raise ModelError(
+            f"The files of {name} have no {holes[0]} ({len(holes)} missing in all). Check that the config fits them."
+        )
+    if missing:
+        log.warning("The files of %s have no %s. These start from the seed.", name, ", ".join(missing))

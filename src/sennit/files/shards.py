@@ -1,0 +1,96 @@
+"""Divides an export into files that are small enough for one rank's memory, and the same in every layout."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from sennit.files.gather import Piece
+
+SHARD_BYTES = 2 << 30
+Shard = list[Piece]
+"""What goes into one file."""
+Shapes = dict[str, torch.Size]
+
+
+def plan_shards(skeleton: Any, weights: Sequence[Piece]) -> list[Shard]:
+    """A file for each layer, or several for a large one."""
+    layers: dict[str, Shard] = {}
+    for piece in weights:
+        numbered = re.match(r".*?(^|\.)\d+\.", piece.weight.name)
+        layers.setdefault(numbered[0] if numbered else piece.weight.name.rpartition(".")[0], []).append(piece)
+    return [shard for layer in layers.values() for shard in _divide(skeleton, layer)]
+
+
+def in_file_form(skeleton: Any, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Named and stacked as the family's own files are."""
+    wholes = {piece: value for piece, value in values.items() if piece.rows is None}
+    tensors = _convert(skeleton, wholes)
+    for piece, value in values.items():
+        if piece.rows is not None:
+            tensors |= {
+                _renumber(name, piece.rows.start): it for name, it in _convert(skeleton, {piece: value}).items()
+            }
+    return tensors
+
+
+def _convert(skeleton: Any, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
+    is_stock = isinstance(skeleton, PreTrainedModel)
+    tied, tensors = skeleton.all_tied_weights_keys if is_stock else {}, dict[str, torch.Tensor]()
+    for (weight, _, _), value in values.items():
+        tensors |= dict.fromkeys([name for name in weight.names if name not in tied] or [weight.name], value)
+    return revert_weight_conversion(skeleton, tensors) if is_stock else tensors
+
+
+def _renumber(name: str, first: int) -> str:
+    """transformers numbers the experts that it is given from zero."""
+    return re.sub(r"^(.*\.)(\d+)(?=\.|$)", lambda found: f"{found[1]}{int(found[2]) + first}", name)
+
+
+def _divide(skeleton: Any, layer: Shard) -> list[Shard]:
+    if _nbytes(layer) <= SHARD_BYTES:
+        return [layer]
+    # Some families' files join several weights in one tensor. Those weights do not convert alone, and stay together.
+    expected, alone = _shapes_in_file(skeleton, layer), {piece: _shapes_in_file(skeleton, [piece]) for piece in layer}
+    uses = Counter(name for shapes in alone.values() for name in shapes)
+    separate = {
+        piece: shapes
+        for piece, shapes in alone.items()
+        if shapes and all(uses[name] == 1 and expected.get(name) == shape for name, shape in shapes.items())
+    }
+    shards = [[piece for piece in layer if piece not in separate]]
+    for piece in (each for whole, shapes in separate.items() for each in _cut_stack(skeleton, whole, shapes)):
+        if shards[-1] and _nbytes([*shards[-1], piece]) > SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(piece)
+    return shards
+
+
+def _cut_stack(skeleton: Any, whole: Piece, shapes: Shapes) -> Iterator[Piece]:
+    """Into runs of experts, if the files store those one by one. A tensor of the files cannot be cut."""
+    if whole.nbytes > SHARD_BYTES and len(whole.weight.shape) == 3:
+        experts, first = range(whole.weight.shape[0]), whole._replace(rows=range(1))
+        one = _shapes_in_file(skeleton, [first])
+        if shapes == {_renumber(name, expert): shape for expert in experts for name, shape in one.items()}:
+            # A power of two, so that a run is more often all one rank's.
+            length = 1 << max(0, (SHARD_BYTES // first.nbytes).bit_length() - 1)
+            yield from (whole._replace(rows=experts[start : start + length]) for start in experts[::length])
+            return
+    yield whole
+
+
+def _shapes_in_file(skeleton: Any, pieces: Shard) -> Shapes:
+    """Empty if the pieces cannot be converted without others."""
+    try:
+        made = _convert(skeleton, {piece: torch.empty(piece.region.shape, device="meta") for piece in pieces})
+    except Exception:  # Each of transformers' conversions fails in its own way.
+        return {}
+    return {name: tensor.shape for name, tensor in made.items()}
+
+
+def _nbytes(shard: Shard) -> int:
+    return sum(piece.nbytes for piece in shard)

@@ -1,0 +1,115 @@
+"""The CUDA path: all experts in one grouped product, with no wait for the host."""
+
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+
+from sennit.errors import OptionError
+from sennit.kernels.experts.main_grad import MainGrad
+from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
+from sennit.kernels.experts.projection import Projection
+from sennit.kernels.experts.steps import Steps
+
+
+def require_triton(device: torch.device, precision: str) -> None:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        raise OptionError(
+            f"kernels='triton' needs a CUDA GPU of compute capability 8.0 or more, and {device} is not one. "
+            "Use kernels='torch'."
+        )
+    if precision != "bf16":
+        raise OptionError(
+            f"kernels='triton' serves only bf16, not {precision}. Use precision='bf16' or kernels='torch'."
+        )
+    if find_spec("triton") is None:
+        raise OptionError("kernels='triton' needs Triton. Install sennit[triton], or use kernels='torch'.")
+
+
+def supports(hidden: torch.Tensor, routes: Routes, stacks: Stacks) -> bool:
+    # grouped_mm has a kernel only for bf16, wants rows of a multiple of 16 bytes, and takes under 1,024 groups.
+    aligned = all(width % 8 == 0 for stack in stacks if stack is not None for width in stack.shape[1:])
+    has_work = len(routes.slots) > 0 and 0 < len(stacks.up) < 1024
+    if not (hidden.is_cuda and hidden.dtype == torch.bfloat16 and aligned and has_work):
+        return False
+    return torch.cuda.get_device_capability(hidden.device) >= (8, 0)
+
+
+def forward(
+    hidden: torch.Tensor, routing_weights: torch.Tensor, routes: Routes, stacks: Stacks, spec: ExpertsSpec
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    up, down = Projection.both(stacks, spec)
+    routes, routing_weights, _ = _absorb_strays(routes, routing_weights)
+    steps, times = _steps(spec), partial(F.grouped_mm, offs=routes.ends)
+    preact = up.forward(times, steps.gather(hidden, routes.tokens))
+    if stacks.up_bias is not None:
+        preact += stacks.up_bias[routes.experts]
+    result = down.forward(times, steps.activate(preact, routing_weights))
+    if stacks.down_bias is not None:
+        result.addcmul_(routing_weights, stacks.down_bias[routes.experts])
+    return steps.combine(result, _places(routes, len(hidden))), [preact]
+
+
+def backward(
+    grad_output: torch.Tensor,
+    hidden: torch.Tensor,
+    routing_weights: torch.Tensor,
+    preacts: Sequence[torch.Tensor],
+    routes: Routes,
+    stacks: Stacks,
+    spec: ExpertsSpec,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    up, down = Projection.both(stacks, spec)
+    up_bias_grad, down_bias_grad = spec.main_grads[2:4]
+    routes, routing_weights, is_routed = _absorb_strays(routes, routing_weights)
+    steps, times = _steps(spec), partial(F.grouped_mm, offs=routes.ends)
+
+    def add_product(main_grad: MainGrad, left: torch.Tensor, right: torch.Tensor) -> None:
+        main_grad.submit(lambda: main_grad.add_all(times(left.T, right)))
+
+    def sum_by_expert(rows: torch.Tensor) -> torch.Tensor:
+        offsets = F.pad(routes.ends, (1, 0))
+        return torch.segment_reduce(rows.float(), "sum", offsets=offsets, unsafe=True, initial=0)
+
+    grad_result = steps.gather(grad_output, routes.tokens)
+    grad_weighted = down.backward(times, grad_result)
+    weighted, grad_preact, grad_routing = steps.activate_backward(preacts[0], routing_weights, grad_weighted)
+    if stacks.down_bias is not None:
+        grad_routing += (grad_result * stacks.down_bias[routes.experts]).sum(1, dtype=torch.float32)
+    down.add_gradients(times, add_product, weighted, grad_result)
+    if down_bias_grad is not None:
+        down_bias_grad.add_all(sum_by_expert(grad_result * routing_weights))
+    grad_input = steps.combine(up.backward(times, grad_preact), _places(routes, len(hidden)))
+    if any(up.main_grads):
+        up.add_gradients(times, add_product, steps.gather(hidden, routes.tokens), grad_preact)
+    if up_bias_grad is not None:
+        up_bias_grad.add_all(sum_by_expert(grad_preact))
+    return grad_input, grad_routing * is_routed
+
+
+def _steps(spec: ExpertsSpec) -> Steps:
+    if spec.kernels == "torch":
+        return Steps(spec.activation)
+    from sennit.kernels.experts.triton_steps import TritonSteps
+
+    return TritonSteps(spec.activation)
+
+
+def _absorb_strays(routes: Routes, routing_weights: torch.Tensor) -> tuple[Routes, torch.Tensor, torch.Tensor]:
+    """Gives slots that have no expert to the last one, at weight zero. grouped_mm would leave their rows unwritten."""
+    last = len(routes.ends) - 1
+    is_routed = routes.experts <= last
+    ends = F.pad(routes.ends[:-1], (0, 1), value=len(routes.slots))
+    return (
+        routes._replace(experts=routes.experts.clamp(max=last), ends=ends),
+        routing_weights * is_routed[:, None],
+        is_routed,
+    )
+
+
+def _places(routes: Routes, tokens: int) -> torch.Tensor:
+    """Each choice's row among the sorted ones, or -1: [tokens, k]."""
+    places = routes.slots.new_full((tokens * routes.k,), -1)
+    return places.scatter_(0, routes.slots, torch.arange(len(routes.slots), device=places.device)).view(tokens, -1)

@@ -1,0 +1,67 @@
+"""The main gradient: an fp32 sum that the expert kernel writes into, without a detour through autograd."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from sennit.kernels.products import add_product
+
+
+class MainGrad:
+    """A buffer that a stacked weight's gradient is written straight into.
+
+    It outlives the step and is never zeroed: the first backward overwrites it, and later ones add.
+    """
+
+    def __init__(self, like: torch.Tensor) -> None:
+        self._like = like
+        self._buffer: torch.Tensor | None = None
+        self._written: set[int] = set()
+        self.used = False
+        self.deferred: list[Callable[[], None]] | None = None
+        """While this is a list, products are queued here for the caller to run later."""
+
+    @property
+    def buffer(self) -> torch.Tensor:
+        if self._buffer is None:
+            self._buffer = torch.empty_like(self._like, requires_grad=False)
+        return self._buffer
+
+    def submit(self, work: Callable[[], None]) -> None:
+        self.used = True
+        if self.deferred is None:
+            work()
+        else:
+            self.deferred.append(work)
+
+    def add_product(self, expert: int, left: torch.Tensor, right: torch.Tensor) -> None:
+        self.submit(partial(self._add_product, expert, left, right))
+
+    def _add_product(self, expert: int, left: torch.Tensor, right: torch.Tensor) -> None:
+        add_product(self.buffer[expert], left, right, overwrite=expert not in self._written)
+        self._written.add(expert)
+
+    def add(self, expert: int, value: torch.Tensor) -> None:
+        (torch.Tensor.add_ if expert in self._written else torch.Tensor.copy_)(self.buffer[expert], value)
+        self._written.add(expert)
+
+    def add_all(self, value: torch.Tensor) -> None:
+        if self._written:
+            self.total().add_(value)
+        elif self._buffer is None and value.dtype == self._like.dtype:
+            self._buffer = value.contiguous()
+        else:
+            self.buffer.copy_(value)
+        self._written.update(range(len(value)))
+
+    def total(self) -> torch.Tensor:
+        """The sum so far. An expert that has had no token gets exact zeros."""
+        for expert in set(range(len(self.buffer))) - self._written:
+            self.buffer[expert].zero_()
+            self._written.add(expert)
+        return self.buffer
+
+    def reset(self) -> None:
+        self._written.clear()
+        self.used = False

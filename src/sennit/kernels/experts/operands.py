@@ -1,0 +1,55 @@
+"""What the expert kernel works on: stacked weights, their settings, and the tokens' routes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from sennit.kernels.experts.activation import Activation
+from sennit.kernels.experts.main_grad import MainGrad
+
+
+class Stacks(NamedTuple):
+    up: torch.Tensor  # [experts, first, hidden], or [experts, hidden, first] if transposed
+    down: torch.Tensor  # [experts, hidden, width], or [experts, width, hidden] if transposed
+    up_bias: torch.Tensor | None = None  # [experts, first]
+    down_bias: torch.Tensor | None = None  # [experts, hidden]
+    # The factors of low-rank updates. They are never transposed.
+    up_a: torch.Tensor | None = None  # [experts, rank, hidden]
+    up_b: torch.Tensor | None = None  # [experts, first, rank]
+    down_a: torch.Tensor | None = None  # [experts, rank, width]
+    down_b: torch.Tensor | None = None  # [experts, hidden, rank]
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """All that the kernel needs besides tensors."""
+
+    activation: Activation
+    transposed: bool = False
+    main_grads: tuple[MainGrad | None, ...] = ()
+    """In the order of `Stacks`. A weight with none gets its gradient through autograd."""
+    kernels: str = "torch"
+    """Whose kernels run between the grouped products: "torch" or "triton"."""
+
+    def as_right_operand(self, stack: torch.Tensor) -> torch.Tensor:
+        """[experts, in, out]"""
+        return stack if self.transposed else stack.mT
+
+
+class Routes(NamedTuple):
+    """The (token, choice) slots that go to experts here, sorted by expert."""
+
+    slots: torch.Tensor  # [routed], places in the flattened [tokens, k]
+    tokens: torch.Tensor  # [routed]
+    experts: torch.Tensor  # [routed]
+    ends: torch.Tensor  # [experts], where each expert's slots end
+    k: int
+
+    @classmethod
+    def sort(cls, top_k_index: torch.Tensor, experts: int, routed: int | None = None) -> "Routes":
+        """`top_k_index` is [tokens, k]. A choice of `experts` or more is for no expert here."""
+        chosen, slots = top_k_index.flatten().sort(stable=True)
+        ends = torch.searchsorted(chosen, torch.arange(1, experts + 1, device=chosen.device), out_int32=True)
+        slots, chosen = slots[:routed], chosen[:routed]
+        return cls(slots, slots // top_k_index.shape[1], chosen, ends, top_k_index.shape[1])

@@ -1,0 +1,34 @@
+"""What is known of a model before any rank is involved. Every plan starts from it."""
+
+from torch import nn
+
+from sennit.core.weights import DTYPES, list_weights, skeleton_of
+from sennit.errors import ModelError
+from sennit.model.lora import adopt
+from sennit.model.precision import mark_exceptions
+from sennit.model.structure import find_block_lists
+from sennit.options import Options
+
+LAID_OUT = "_sennit_laid_out"
+
+
+class Blueprint:
+    """Making one leaves the model as it is."""
+
+    def __init__(self, given: nn.Module, options: Options) -> None:
+        if not isinstance(given, nn.Module):
+            raise ModelError(f"The model is a {type(given).__name__}. Pass an nn.Module, such as open_model gives.")
+        if any(vars(module).get(LAID_OUT) for module in given.modules()):
+            raise ModelError("This model has been through parallelize already. Pass a fresh one.")
+        self.adoption = adopt(given, moves_biases=options.balance == "bias")
+        self.model, self.adapter, self.dtype = self.adoption.model, self.adoption.adapter, DTYPES[options.precision]
+        self.weights = list_weights(self.model)
+        self.by_tensor = {weight.installed: weight for weight in self.weights}
+        """The records by the tensors that the model came with, which are the ones that an optimizer holds."""
+        self.blocks = [block for blocks in find_block_lists(self.model) for block in blocks]
+        if (options.recompute or options.compile) and not self.blocks:
+            asked = "recompute" if options.recompute else "compile"
+            raise ModelError(f"{asked}=True, but the model has no blocks. Keep its layers in an nn.ModuleList.")
+        mark_exceptions(self.model, self.weights, self.dtype)
+        self.skeleton = skeleton_of(self.model)
+        """The unmodified model, without values."""

@@ -1,0 +1,185 @@
+"""Makes a PeftModel of a stock model, and turns any PeftModel into a plain model with low-rank updates."""
+
+import copy
+import json
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sennit.core.torch_private import children_of
+from sennit.errors import ModelError, OptionError
+from sennit.model import adapted
+from sennit.model.adapter import Adapter, stacked
+from sennit.model.linear import is_linear, output_dim
+from sennit.model.origin import find_origins, was_loaded_into
+from sennit.model.structure import find_experts, joined
+from sennit.model.traits import SELECTION_BIASES
+
+EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+
+
+def add_lora(model: Any, rank: int, alpha: float | None = None) -> Any:
+    """Adapts attention and the stacked experts, or in a dense model attention and the MLPs."""
+    if find_spec("peft") is None:
+        raise OptionError("--lora-rank needs peft. Install it with: pip install 'sennit[lora]'")
+    import peft
+
+    experts = find_experts(model)
+    kinds = "Attention$" if experts else "(Attention|MLP)$"
+    owners = {path: module for path, module in model.named_modules() if re.search(kinds, type(module).__name__)}
+    linears = {
+        f"{path}.{name}": child
+        for path, owner in owners.items()
+        for name, child in owner.named_children()
+        # A subclass with a forward of its own may not be one product, as DeepSeek-V4's grouped layer is not.
+        if is_linear(child) and (output_dim(child) or type(child).forward is nn.Linear.forward)
+    }
+    stacks = [f"{path}.{name}" for path, layer in experts.items() for name in EXPERT_MATRICES if hasattr(layer, name)]
+    if not linears and not stacks:
+        raise ModelError(f"{type(model).__name__} has no attention, MLP or experts to adapt. Leave out --lora-rank.")
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        target_modules=list(linears),
+        target_parameters=stacks or None,
+        fan_in_fan_out=not stacks and any(map(output_dim, linears.values())),
+        task_type="CAUSAL_LM",
+    )
+    return peft.get_peft_model(model, config)
+
+
+@dataclass
+class Adoption:
+    """A model as the engine takes it. The one that the user passed is untouched until `hand_over`."""
+
+    given: Any
+    model: nn.Module
+    adapter: Adapter | None = None
+    fresh: dict[Tensor, Callable[[Tensor], Any]] = field(default_factory=dict)
+    """The factors that have no values yet, and what fills a tensor with their first ones."""
+    replaced: dict[Tensor, tuple[nn.Parameter, Callable[[Tensor], Tensor]]] = field(default_factory=dict)
+    """For each of peft's factors, ours, and what gives a tensor our shape."""
+
+    def hand_over(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.adapter is None:
+            return
+        self.given.base_model.model = self.model
+        kept = set(self.model.parameters())
+        for group in optimizer.param_groups:
+            ours = [self.replaced[old][0] if old in self.replaced else old for old in group["params"]]
+            # The originals of peft's `modules_to_save` are no longer in the model.
+            for key in group.keys() & {"params", "param_names"}:
+                entries = ours if key == "params" else group[key]
+                group[key][:] = [entry for entry, parameter in zip(entries, ours, strict=True) if parameter in kept]
+        for old in optimizer.state.keys() & self.replaced.keys():
+            new, reshape = self.replaced[old]
+            optimizer.state[new] = {
+                key: reshape(value) if isinstance(value, Tensor) and value.shape == old.shape else value
+                for key, value in optimizer.state.pop(old).items()
+            }
+
+
+def adopt(given: Any, moves_biases: bool = False) -> Adoption:
+    """With `moves_biases`, the adapter's file will also hold the routers' selection biases."""
+    peft: Any = sys.modules.get("peft")
+    if peft is None or not isinstance(given, peft.PeftModel):
+        if peft and any(isinstance(module, peft.tuners.lora.ParamWrapper) for module in given.modules()):
+            raise ModelError("The model has peft's layers in it, but is not a PeftModel. Pass get_peft_model's result.")
+        return Adoption(given, given)
+    name, config = _only_adapter(given, peft)
+    tensors = given.state_dict(keep_vars=True)
+    model = copy.deepcopy(given.get_base_model(), {id(tensor): tensor for tensor in tensors.values()})
+    adoption, updates = Adoption(given, model), dict[str, tuple[float, bool]]()
+
+    def unwrapped(module: Any, path: str) -> nn.Module:
+        if isinstance(module, peft.utils.ModulesToSaveWrapper):
+            return _trained_copy(model, module, name)
+        if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer | peft.utils.other.AuxiliaryTrainingWrapper):
+            updates.update(_take_update(adoption, module, path, name, config, peft))
+            return unwrapped(module.base_layer, path)
+        for key, child in children_of(module).items():
+            children_of(module)[key] = child if child is None else unwrapped(child, joined(path, key))
+        return module
+
+    unwrapped(model, "")
+    ours = {tensor: key for key, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    ours |= {old: ours[new] for old, (new, _) in adoption.replaced.items()}
+    names, saved = dict[str, str](), dict[str, str]()
+    for key, tensor in ((key, tensor) for key, tensor in tensors.items() if tensor in ours):
+        names.setdefault(ours[tensor], key)
+        in_file = re.sub(rf"(\.lora_[AB])\.{re.escape(name)}\b|\.modules_to_save\.{re.escape(name)}\b", r"\1", key)
+        if in_file != key or tensor.requires_grad or (moves_biases and key.endswith(SELECTION_BIASES)):
+            saved.setdefault(ours[tensor], in_file)
+    settings = json.loads(json.dumps(config.to_dict(), default=sorted)) | {"inference_mode": True}
+    adoption.adapter = Adapter(settings, names, saved, updates)
+    return adoption
+
+
+def _only_adapter(given: Any, peft: Any) -> tuple[str, Any]:
+    (name, config), *others = given.peft_config.items()
+    if others:
+        raise ModelError(f"The PeftModel has the adapters {list(given.peft_config)}. Merge or delete all but one.")
+    if type(config) is not peft.LoraConfig or config.layer_replication:
+        kind = "layer_replication" if getattr(config, "layer_replication", None) else type(config).__name__
+        raise ModelError(f"The adapter uses {kind}, and Sennit trains only plain LoRA. Use a LoraConfig without it.")
+    return name, config
+
+
+def _trained_copy(model: nn.Module, wrapper: Any, name: str) -> nn.Module:
+    origins = find_origins(model)
+    for original, twin in zip(wrapper.original_module.modules(), wrapper.modules_to_save[name].modules(), strict=True):
+        if original in origins:
+            origin, path = origins[original]
+            origin.paths[twin] = path
+    return wrapper.modules_to_save[name]
+
+
+def _take_update(
+    adoption: Adoption, layer: Any, path: str, name: str, config: Any, peft: Any
+) -> dict[str, tuple[float, bool]]:
+    """Moves the factors of one of peft's layers to the module inside it."""
+    if type(layer) not in (peft.tuners.lora.Linear, peft.tuners.lora.ParamWrapper):
+        raise ModelError(f"{path} is peft's {type(layer).__name__}. Adapt only linear layers, routers and experts.")
+    if layer.lora_variant or layer.lora_bias[name] or layer.merged or layer.disable_adapters:
+        raise ModelError(
+            f"The adapter of {path} is merged or disabled, or has a bias or a variant such as DoRA. Use plain LoRA."
+        )
+    module, weight = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    shape, is_experts = getattr(module, weight).shape, "" in find_experts(module)
+    if (len(shape) == 3) != is_experts or (is_experts and weight not in EXPERT_MATRICES):
+        raise ModelError(f"{path}.{weight} is neither a matrix nor the experts' stack. Leave it out of the adapter.")
+    factors = []
+    for old, is_b in ((layer.lora_A[name].weight, False), (layer.lora_B[name].weight, True)):
+        reshape: Any = partial(stacked, is_b=is_b, experts=shape[0]) if is_experts else Tensor.clone
+        factors.append(nn.Parameter(reshape(old.detach()), old.requires_grad))
+        adoption.replaced[old] = factors[-1], reshape
+        if old.is_meta:
+            if config.init_lora_weights not in (True, "gaussian") or was_loaded_into(adoption.model):
+                raise ModelError(
+                    f"The adapter of {path} has no values, since its model came from open_model. Leave "
+                    "init_lora_weights and low_cpu_mem_usage at their defaults, or adapt a loaded model."
+                )
+            adoption.fresh[factors[-1]] = Tensor.zero_ if is_b else partial(_draw_a, config.init_lora_weights)
+    adapted.attach(module, weight, factors[0], factors[1], layer.scaling[name])
+    transposed = is_experts and module.is_transposed
+    if is_linear(module) and (type(layer) is peft.tuners.lora.Linear or isinstance(module, nn.Linear)):
+        transposed = output_dim(module) == 1
+        adapted.adapt_linear(module, getattr(layer.lora_dropout[name], "p", 0.0))
+    elif type(layer) is peft.tuners.lora.Linear:
+        raise ModelError(f"{path} is not a plain linear layer. Leave it out of the adapter.")
+    elif not is_experts:
+        adapted.adapt_weight(module, weight)
+    return {joined(path, weight): (layer.scaling[name], transposed)}
+
+
+def _draw_a(kind: bool | str, a: Tensor) -> None:
+    """From peft's distributions."""
+    rank, width = a.shape[-2:]
+    a.normal_(std=1 / rank) if kind == "gaussian" else a.uniform_(-(width**-0.5), width**-0.5)

@@ -1,0 +1,51 @@
+"""What a model from `open_model` knows of where its values are."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from sennit.core.region import Region
+from sennit.core.weights import Source
+
+
+class Origin:
+    """Where an opened model's weights will come from. Wrapping or renaming its modules does not confuse it."""
+
+    def __init__(self, model: Any, files: Any, seeded: Source, dtype: torch.dtype, commit: str | None) -> None:
+        """`files` is a `Source` that can say whether it has a name, or None."""
+        self.paths = {module: path for path, module in model.named_modules()}
+        self.files, self.usual_dtype = files, dtype
+        self.commit = commit
+        """Of a model from the Hub."""
+        self._seeded = seeded
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def source(self, name: str) -> Source:
+        return self.files if self.files is not None and name in self.files else self._seeded
+
+    def read(self, name: str, region: Region, stored: torch.Tensor) -> None:
+        self.source(name).read(name, region, stored)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.source(name).dtype(name)
+
+    def shape(self, name: str) -> torch.Size | None:
+        return self._shapes.get(name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
+        twin = copy.copy(self)
+        memo[id(self)] = twin
+        twin.paths = copy.deepcopy(self.paths, memo)
+        return twin
+
+
+def find_origins(model: nn.Module) -> dict[nn.Module, tuple[Origin, str]]:
+    """For each module that came from `open_model`, its origin and its path there."""
+    origins = {vars(module).get("_sennit_origin") for module in model.modules()}
+    return {module: (origin, path) for origin in origins if origin for module, path in origin.paths.items()}
+
+
+def was_loaded_into(model: nn.Module) -> bool:
+    return any(vars(module).get("_sennit_loaded_into") for module in model.modules())

@@ -1,0 +1,88 @@
+"""Ways to keep the experts' load even. A term is made from sums that add up over layers, and so over stages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from sennit.core.weights import Weight
+from sennit.moe.counting import count_choices, switch_loss
+from sennit.objective.routing import Routing
+
+
+@dataclass(frozen=True)
+class PooledBalance:
+    """Mixtral's term, which pools all layers before it multiplies."""
+
+    experts: int
+    k: int
+
+    @property
+    def width(self) -> int:
+        return 2 * self.experts + 1
+
+    def sums(self, routing: Routing) -> list[torch.Tensor]:
+        """For each layer: tokens for each expert, summed probabilities, and the number of tokens."""
+        layers = []
+        for scores in routing.scores:
+            probabilities = scores.rows().softmax(dim=-1)
+            mask = routing.mask(probabilities)
+            counts = count_choices(probabilities.topk(self.k, dim=-1).indices, mask, self.experts)
+            layers.append(torch.cat([counts, (probabilities * mask[:, None]).sum(dim=0), mask.sum()[None]]))
+        return layers
+
+    def term(self, sums: torch.Tensor) -> torch.Tensor:
+        counts, probabilities, tokens = sums.split([self.experts, self.experts, 1])
+        return self.experts * (counts * probabilities).sum() / tokens[0].clamp(min=1) ** 2
+
+
+class LayerBalance:
+    """Each layer's Switch loss, averaged over the layers."""
+
+    width = 2
+
+    def sums(self, routing: Routing) -> list[torch.Tensor]:
+        terms = []
+        for scores, choices in zip(routing.scores, routing.choices(), strict=True):
+            terms.append(self.of_layer(scores.rows(), scores.to_probabilities(scores.rows()), *choices[1:3]))
+        return [torch.stack([term, torch.ones_like(term)]) for term in terms]
+
+    def of_layer(
+        self, logits: torch.Tensor, probabilities: torch.Tensor, top_k_index: torch.Tensor, is_token: torch.Tensor
+    ) -> torch.Tensor:
+        return switch_loss(count_choices(top_k_index, is_token, logits.shape[1]), probabilities, is_token)
+
+    def term(self, sums: torch.Tensor) -> torch.Tensor:
+        return sums[0] / sums[1].clamp(min=1)
+
+
+class ZLoss(LayerBalance):
+    """The mean square of a token's log-sum-exp of router logits, averaged over the layers."""
+
+    def of_layer(
+        self, logits: torch.Tensor, probabilities: torch.Tensor, top_k_index: torch.Tensor, is_token: torch.Tensor
+    ) -> torch.Tensor:
+        return (logits.logsumexp(dim=1).square() * is_token).sum() / is_token.sum().clamp(min=1)
+
+
+@dataclass(frozen=True)
+class Term:
+    formula: PooledBalance | LayerBalance
+    weight: float
+    name: str
+    """Its field in a report."""
+
+
+@dataclass(frozen=True)
+class BiasBalance:
+    """DeepSeek-V3's rule: after each step, an expert's selection bias moves a fixed amount against its excess load."""
+
+    biases: Sequence[Weight]
+    rate: float
+
+    @torch.no_grad()
+    def update(self, tokens_per_expert: Sequence[Sequence[int]]) -> None:
+        for bias, layer in zip(self.biases, tokens_per_expert, strict=True):
+            if bias.held:
+                counts = torch.tensor(layer).to(bias.master.device, non_blocking=True)
+                bias.master += self.rate * (counts.sum() - counts * len(counts)).sign().view_as(bias.master)

@@ -1,0 +1,95 @@
+"""Watches the routers during a pass, and counts each expert's tokens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from sennit.moe.counting import count_choices
+from sennit.moe.experts import ExpertList, GatedExperts
+
+
+class Choices(NamedTuple):
+    layer: int
+    experts: torch.Tensor  # [tokens, k], before dropping
+    is_token: torch.Tensor  # [tokens]
+    is_dropped: torch.Tensor | None = None  # [tokens, k]
+
+
+class Scores(NamedTuple):
+    logits: torch.Tensor  # [..., experts]
+    to_probabilities: Callable[[torch.Tensor], torch.Tensor] = partial(torch.softmax, dim=-1)
+
+    def rows(self) -> torch.Tensor:
+        return self.logits.reshape(-1, self.logits.shape[-1]).float()
+
+
+@dataclass
+class Routing:
+    """What the routers did in one forward pass."""
+
+    is_token: torch.Tensor | None
+    """[tokens], false for padding. None if there is no padding."""
+    raw_choices: list[tuple[int, int | None, torch.Tensor]] = field(default_factory=list)
+    """Each layer's place, its number of experts if its choices carry marks, and its choices."""
+    scores: list[Scores] = field(default_factory=list)
+
+    def mask(self, rows: torch.Tensor) -> torch.Tensor:
+        """True for each of `rows` that is a token. A layer that routes something other than tokens has no padding."""
+        if self.is_token is None or len(self.is_token) != len(rows):
+            return torch.ones(len(rows), dtype=torch.bool, device=rows.device)
+        return self.is_token
+
+    def choices(self) -> Iterator[Choices]:
+        for index, experts, raw in self.raw_choices:
+            if experts is not None:
+                yield Choices(index, raw % experts, self.mask(raw) & (raw[:, 0] < 2 * experts), raw >= experts)
+            else:
+                yield Choices(index, raw, self.mask(raw))
+
+
+class RoutingWatch:
+    """Records only inside `watching`, so recomputation in backward is never counted."""
+
+    def __init__(
+        self, layers: Sequence[nn.Module], sizes: Sequence[int], routers: Sequence[tuple[nn.Module, int]]
+    ) -> None:
+        """`layers` are modules of `sizes` experts. `routers` give logits, each at this place in its output."""
+        self.sizes = [*sizes, 1]
+        """The parts of a vector of totals: each layer's experts, then the dropped choices."""
+        self._routing: Routing | None = None
+        for index, layer in enumerate(layers):
+            layer.register_forward_hook(partial(self._note_choices, index), with_kwargs=True)
+        for router, place in routers:
+            router.register_forward_hook(partial(self._note_logits, place))
+
+    @contextmanager
+    def watching(self, is_token: torch.Tensor | None) -> Iterator[Routing]:
+        self._routing = Routing(None if is_token is None else is_token.flatten())
+        try:
+            yield self._routing
+        finally:
+            self._routing = None
+
+    def add_counts(self, routing: Routing, totals: torch.Tensor) -> None:
+        *by_layer, dropped = totals.split(self.sizes)
+        for layer, experts, is_token, is_dropped in routing.choices():
+            by_layer[layer].add_(count_choices(experts, is_token, self.sizes[layer]))
+            if is_dropped is not None:
+                dropped.add_((is_dropped & is_token[:, None]).sum())
+
+    # Only references are kept. Any work here would be missing when the block is recomputed.
+    def _note_choices(self, index: int, layer: nn.Module, args: Any, kwargs: Any, _output: Any) -> None:
+        if self._routing is not None:
+            top_k_index = args[1] if len(args) > 1 else kwargs["top_k_index"]
+            marked = self.sizes[index] if isinstance(layer, ExpertList | GatedExperts) else None
+            self._routing.raw_choices.append((index, marked, top_k_index.reshape(-1, top_k_index.shape[-1]).long()))
+
+    def _note_logits(self, place: int, router: nn.Module, _inputs: Any, output: Any) -> None:
+        if self._routing is not None:
+            logits, own = output[place] if isinstance(output, tuple) else output, getattr(router, "probabilities", None)
+            self._routing.scores.append(Scores(logits, own) if callable(own) else Scores(logits))

@@ -1,0 +1,74 @@
+"""What only a run of the model can tell about its loss. Each trial is made once, on rows of the first batch."""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable
+
+import torch
+
+from sennit.core.groups import Groups
+from sennit.model.blueprint import Blueprint
+from sennit.objective.batch import Batch, MicroBatch, Share, count_rows, take_rows
+from sennit.objective.objective import Objective
+
+log = logging.getLogger("sennit")
+ROUNDING = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+"""The share by which a loss may change through rounding alone, and the experts that it makes a token choose."""
+
+
+class Trials:
+    def __init__(
+        self, objective: Objective, blueprint: Blueprint, groups: Groups, loss_of: Callable[..., float]
+    ) -> None:
+        """`loss_of(share, evaluating)` runs the micro-batches without gradients, and is a collective."""
+        self._task, self._balancing, self._cutter = objective.task, objective.balancing, objective.cutter
+        self._blueprint, self._loss_of, self._warns = blueprint, loss_of, groups.rank == 0
+        self._may_have_own_term = bool(self._balancing.own_layers)
+        # transformers' language models keep rows apart, but for what `Balancing` has found.
+        is_cut = groups.layout.dp * groups.layout.pp > 1
+        self._may_couple_rows = is_cut and self._task.uses_own_loss and not self._task.shifts
+
+    def run(self, row: Batch, whole: Batch | None) -> None:
+        """`row` is the same on all ranks. `whole` is the whole batch, if all ranks have it."""
+        if self._task.shifts is None and self._task.could_shift(row):
+            self._learn_shift(row)
+        if self._may_have_own_term and self._cutter.micro_batch is None:
+            self._look_for_own_term(row)
+        if self._may_couple_rows and self._cutter.micro_batch is None and whole and count_rows(whole) > 1:
+            self._look_for_coupled_rows(take_rows(whole, 0, 2))
+
+    def _learn_shift(self, row: Batch) -> None:
+        """Finds out whether the loss ignores a row's first label, as next-token prediction does."""
+        self._task.shifts, losses = False, []
+        for first in (0, 1):
+            labels = torch.zeros_like(row["labels"])
+            labels[:, 0] = first
+            probe = {**row, "labels": labels}
+            if isinstance(row.get("attention_mask"), torch.Tensor) and row["attention_mask"].ndim == 2:
+                probe["attention_mask"] = torch.ones_like(row["attention_mask"])
+            losses.append(self._loss_of(self._cutter.cut(probe, False, probe, 1), evaluating=True))
+        self._task.shifts = losses[0] == losses[1]
+
+    def _look_for_own_term(self, row: Batch) -> None:
+        """A model that adds its layers' `aux_loss` to its loss has a balance term, and so the default for one."""
+        with self._balancing.spoiling_own_terms():
+            if math.isnan(self._loss_of(self._cutter.cut(row, False, row, 1), evaluating=False)):
+                self._cutter.micro_batch = 1
+        self._may_have_own_term = not self._blueprint.model.training
+
+    def _look_for_coupled_rows(self, pair: Batch) -> None:
+        """A model whose rows affect each other, as through a mean over the batch, must see the batch in one pass."""
+        self._may_couple_rows, numbers = False, itertools.count()
+        # Each pass has random numbers of its own, so a loss that is only noisy shows in the first two.
+        together, again, apart = (
+            self._loss_of(Share([MicroBatch(rows, next(numbers)) for rows in passes], 1, 1), evaluating=True)
+            for passes in ([pair], [pair], [take_rows(pair, 0, 1), take_rows(pair, 1, 2)])
+        )
+        if together == again and abs(together - apart) > ROUNDING[self._blueprint.dtype] * abs(together):
+            self._cutter.is_whole = True
+            if self._warns:
+                log.warning(
+                    "The loss of two rows in one pass is not the sum of their losses alone. To give one process's "
+                    "result, each batch runs as one pass on one rank. Set micro_batch to cut it, in every layout alike."
+                )

@@ -1,0 +1,1 @@
+"""One folder for each kind of parallelism. Each has a `plan`, which needs no ranks and may refuse, and an `apply`."""

@@ -1,0 +1,58 @@
+"""Carries the plans out on this rank: patches the model's modules, and allocates its share of the weights."""
+
+import torch
+from torch import nn
+
+from sennit.core.groups import Groups
+from sennit.core.layout import Layout
+from sennit.core.torch_private import unsaved_buffers
+from sennit.core.weights import own_buffers
+from sennit.core.world import World
+from sennit.model import traits
+from sennit.model.blueprint import Blueprint
+from sennit.options import Options
+from sennit.parallel.expert.apply import ExpertParallel
+from sennit.parallel.pipeline.apply import PipelineParallel
+from sennit.parallel.pipeline.schedule import Scheduler
+from sennit.parallel.pipeline.stage import placeholder
+from sennit.parallel.plan import Plans
+from sennit.parallel.tensor.apply import TensorParallel
+from sennit.parallel.zero.apply import Root, Storage
+from sennit.parallel.zero.plan import master_dtype
+from sennit.parallel.zero.stores import LocalStore
+
+
+class Parallel:
+    def __init__(self, plans: Plans, blueprint: Blueprint, options: Options, world: World) -> None:
+        """A collective. Afterwards the weights have memory, but no values yet."""
+        model, weights, blocks = blueprint.model, blueprint.weights, blueprint.blocks
+        self.world, self.groups = world, Groups(Layout.of(world.size, options), world.rank, world)
+        plans.shard(weights, self.groups)
+        self.experts = ExpertParallel(plans.experts, weights, self.groups, options.kernels)
+        self.tensor = TensorParallel(plans.tensor, blueprint, self.groups, world)
+        for weight in (weight for weight in weights if not weight.held):
+            # Code before a stage's first block still runs, so the weights that it may read keep their shapes.
+            is_read = plans.pipeline is not None and not plans.pipeline.is_in_blocks(weight)
+            dtype = weight.type_in_pass(blueprint.dtype, master_dtype(weight, blueprint.dtype))
+            values = placeholder(
+                torch.empty(weight.region.shape if is_read else 0, dtype=dtype, device="meta"), world.device
+            )
+            weight.install(nn.Parameter(values, requires_grad=False) if weight.is_parameter else values)
+
+        if plans.pipeline:
+            blocks = plans.pipeline.running_on(self.groups.layout.stage(world.rank), model, blocks)
+        # A model of one's own may skip a block on some ranks. As one unit it stays safe, where the stage allows that.
+        dense_units = blocks if options.zero >= 2 or traits.inner_stock_models(model) else []
+        self.root = Root(model)
+        units = [*self.experts.units, *((unit, self.groups.along("dp")) for unit in (*dense_units, self.root))]
+        self.storage = Storage(weights, units, world, options.zero, blueprint.dtype)
+        for store in (store for store in self.storage.trainable if isinstance(store, LocalStore)):
+            store.main_grad = self.experts.attach_main_grad(store.weight)
+        for module in model.modules():
+            for name in unsaved_buffers(module) & own_buffers(module).keys():
+                setattr(module, name, getattr(module, name).to(world.device))
+
+        self.pipeline = None
+        if plans.pipeline:
+            scheduler = Scheduler(options.schedule, self.groups.along("pp"), world.device, self.experts.main_grads)
+            self.pipeline = PipelineParallel(plans.pipeline, blueprint, scheduler, world)

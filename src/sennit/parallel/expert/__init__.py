@@ -1,0 +1,1 @@
+"""Expert parallelism: each rank holds some of a layer's experts, and tokens reach them by all-to-all."""

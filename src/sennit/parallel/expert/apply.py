@@ -1,0 +1,65 @@
+"""Gives each MoE layer its dispatch and combine."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from sennit.core.groups import Groups
+from sennit.core.region import Region
+from sennit.core.weights import Weight, weights_in
+from sennit.core.world import Group
+from sennit.kernels.experts.main_grad import MainGrad
+from sennit.model.structure import joined
+from sennit.parallel.expert.layer import ShardedExperts, ShardedList, ShardedStacks
+from sennit.parallel.expert.plan import ExpertPlan
+
+
+class ExpertParallel:
+    def __init__(self, plan: ExpertPlan, weights: list[Weight], groups: Groups, kernels: str) -> None:
+        """Also adds to `weights` the records of experts that this rank's model was built without."""
+        self.layers: list[ShardedExperts] = []
+        self.units: list[tuple[nn.Module, Group]] = []
+        """Each layer, and the ranks that hold the same experts of it."""
+        self.built_here: set[Weight] = set()
+        """Those whose first values no rank but their replicas has."""
+        self.main_grads: list[MainGrad] = []
+        self.stacks: dict[ShardedStacks, dict[str, Weight]] = {}
+        """For each layer of stacked experts, the weights that have a row for each expert, by their names in it."""
+        by_name = {name: weight for weight in weights for name in weight.names}
+        for path, module in plan.layers.items():
+            group, replicas = (groups.along(axis, plan.own_degrees[path]) for axis in ("ep", "replica"))
+            layer = ShardedExperts.take_over(module, group, groups.along("tp"))
+            self.layers.append(layer)
+            self.units.append((module, replicas))
+            if isinstance(layer, ShardedStacks):
+                layer.stacked.kernels = kernels
+                self.stacks[layer] = {name: by_name[joined(path, name)] for name in layer.stacked.names}
+            elif module.ranks:
+                self._name_all_experts(layer, path, weights)
+
+    def attach_main_grad(self, weight: Weight) -> MainGrad | None:
+        """Has the kernel write this weight's gradient straight into a sum that lasts, if it is a stack of its own."""
+        for layer, stacks in self.stacks.items() if weight.is_expert and len(weight.slots) == 1 else ():
+            for name in (name for name in layer.stacked.kernel_names if stacks[name] is weight):
+                self.main_grads.append(layer.stacked.main_grads.setdefault(name, MainGrad(weight.master)))
+                return self.main_grads[-1]
+        return None
+
+    def _name_all_experts(self, layer: ShardedList, path: str, weights: list[Weight]) -> None:
+        """Every rank then has the same records, under the names that the layer would have in one process."""
+        here = [weights_in(member, weights) for member in layer.members]
+        self.built_here.update(*here)
+        inner_names = [weight.name.removeprefix(f"{path}.0.") for weight in here[0]]
+        everyone = []
+        for expert in range(layer.placement.experts):
+            absent = (_held_elsewhere(weight) for weight in here[0])
+            records = here[layer.held.index(expert)] if expert in layer.held else absent
+            for weight, name in zip(records, inner_names, strict=True):
+                weight.names = [f"{path}.{expert}.{name}"]
+                everyone.append(weight)
+        first = weights.index(here[0][0]) if here[0] else 0
+        weights[first:] = [*everyone, *(weight for weight in weights[first:] if weight not in everyone)]
+
+
+def _held_elsewhere(like: Weight) -> Weight:
+    return replace(like, slots=[], held=False, region=Region.whole(like.shape), gathered_shape=None)

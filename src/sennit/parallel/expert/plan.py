@@ -1,0 +1,74 @@
+"""Which experts each rank holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from sennit.core.groups import Groups
+from sennit.core.layout import even_share
+from sennit.core.weights import Weight, weights_in
+from sennit.errors import ModelError
+from sennit.model.blueprint import Blueprint
+from sennit.model.structure import find_experts, joined
+from sennit.moe.experts import ExpertList
+from sennit.options import Options
+from sennit.parallel.expert.stacks import Stacked, require_faithful
+
+
+class ExpertPlan:
+    def __init__(self, blueprint: Blueprint, options: Options) -> None:
+        model, weights = blueprint.model, blueprint.weights
+        self.layers: dict[str, Any] = find_experts(model)
+        if options.ep > 1 and not self.layers:
+            raise ModelError(
+                f"ep={options.ep}, but {type(model).__name__} has no stacked experts or MoE layers. Use ep=1."
+            )
+        self.own_degrees = {path: getattr(module, "ranks", None) for path, module in self.layers.items()}
+        """A list that was built with only one rank's experts, as DeepSpeed's layer is, has a degree of its own."""
+        self._layer_of: dict[str, str] = {}
+        self._expert_of: dict[str, int] = {}
+        """By a weight's name: its layer's path and, if that is a list of modules, its expert."""
+        for path, module in self.layers.items():
+            if not isinstance(module, ExpertList):
+                require_faithful(module, path)
+                self._layer_of |= {joined(path, name): path for name in Stacked(module).names}
+                continue
+            if options.rebalance_every and (module.ranks or options.ep) > 1:
+                raise ModelError(
+                    f"rebalance_every moves only stacked experts, and {path} is a list of modules. Leave the option "
+                    "out, or use sennit.moe.MoE with its own experts."
+                )
+            self._layer_of |= {weight.name: path for weight in weights_in(module, weights)}
+            self._expert_of |= {w.name: at for at, expert in enumerate(module) for w in weights_in(expert, weights)}
+        if max(options.tp, options.ep, *(degree or 1 for degree in self.own_degrees.values())) > 1:
+            require_separate_experts(model)
+
+    def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
+        """At first each rank gets an even run of a layer's experts, as `Placement.even` says."""
+        for weight in (weight for weight in weights if weight.name in self._layer_of):
+            path = self._layer_of[weight.name]
+            module, group = self.layers[path], groups.along("ep", self.own_degrees[path])
+            weight.is_expert, weight.replicas = True, groups.along("replica", self.own_degrees[path])
+            if not isinstance(module, ExpertList):
+                weight.narrow(0, even_share(weight.shape[0], group.size, group.index))
+            elif not module.ranks and group.size > 1:
+                weight.held &= self._expert_of.get(weight.name) in even_share(len(module), group.size, group.index)
+
+
+def require_separate_experts(model: nn.Module) -> None:
+    """Experts that ranks share out see other tokens than the rest of the model, and than each other."""
+    found, modules = find_experts(model), model.named_modules(remove_duplicate=False)
+    layers = {f"{path}.": module for path, module in modules if module in found.values()}
+    for path in found:
+        if path.startswith(tuple(layers)):
+            raise ModelError(f"{path} is inside another expert, so ranks cannot share it out. Use ep=1 and tp=1.")
+    seen: dict[nn.Parameter, tuple[str, object]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owner = [(layers[path], name.removeprefix(path).split(".")[0]) for path in layers if name.startswith(path)]
+        first_name, first_owner = seen.setdefault(parameter, (name, owner))
+        if owner != first_owner:
+            raise ModelError(
+                f"{first_name} and {name} are one parameter, and an expert that ranks share out must own its "
+                "weights. Give each a copy, or use ep=1 and tp=1."
+            )

@@ -1,0 +1,81 @@
+"""What the kernel needs to know of a module of stacked experts, and whether it can stand in for that module."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from sennit.errors import ModelError
+from sennit.kernels.experts.activation import recognise
+from sennit.kernels.experts.function import fused_experts
+from sennit.kernels.experts.main_grad import MainGrad
+from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
+from sennit.model.adapted import factor_names, factors
+
+
+class Stacked:
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        up = "gate_up_proj" if module.has_gate else "up_proj"
+        self.kernel_names = [up, "down_proj", *([f"{up}_bias", "down_proj_bias"] if module.has_bias else [])]
+        self._has_norm = getattr(module, "has_post_expert_norm", False)
+        others = [name for name, _ in module.named_parameters() if name not in self.kernel_names]
+        updates = [factor for name in self.kernel_names for factor in factor_names(name) if factor in others]
+        self.names = self.kernel_names + (others if self._has_norm else updates)
+        """All weights that have a row for each expert."""
+        self.main_grads: dict[str, MainGrad] = {}
+        self.kernels = "torch"
+        for name, parameter in module.named_parameters():
+            if name not in self.names or parameter.shape[:1] != module.down_proj.shape[:1]:
+                raise ModelError(
+                    f"{type(module).__name__} has a parameter {name}, which the experts interface does not describe. "
+                    "Move it out of the experts, or use sennit.moe.MoE with your own expert module."
+                )
+        width = getattr(module, up).shape[2 if module.is_transposed else 1]
+        self._activation = recognise(module._apply_gate if module.has_gate else module.act_fn, width)
+
+    def __call__(
+        self, hidden: torch.Tensor, slots: torch.Tensor, top_k_weights: torch.Tensor, routed: int | None = None
+    ) -> torch.Tensor:
+        tensors = {
+            field: getattr(self._module, name) for field, name in zip(Stacks._fields, self.kernel_names, strict=False)
+        }
+        for field, name in zip(("up", "down"), self.kernel_names, strict=False):
+            tensors[f"{field}_a"], tensors[f"{field}_b"] = factors(self._module, name)
+        stacks = Stacks(**tensors)
+        main_grads = tuple(map(self.main_grads.get, self.kernel_names))
+        spec = ExpertsSpec(self._activation, self._module.is_transposed, main_grads, kernels=self.kernels)
+        if not self._has_norm:
+            return fused_experts(hidden, slots, top_k_weights, stacks, spec, routed)
+        # The norm needs each expert's output alone, so each choice goes through the kernel as a token of its own.
+        routes = Routes.sort(slots, len(stacks.up), int((slots < len(stacks.up)).sum()))
+        weights = top_k_weights.flatten()[routes.slots, None]
+        rows = fused_experts(hidden[routes.tokens], routes.experts[:, None], torch.ones_like(weights), stacks, spec)
+        rows = self._module._apply_post_expert_norm(rows, routes.experts).float() * weights
+        return torch.zeros_like(hidden, dtype=rows.dtype).index_add_(0, routes.tokens, rows).to(hidden.dtype)
+
+
+def require_faithful(module: Any, path: str) -> None:
+    """The flags of a class from elsewhere may not say all that its `forward` does, so the two are compared."""
+    if type(module).__module__.startswith(("transformers.", "sennit.")) and "forward" not in vars(module):
+        Stacked(module)
+        return
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator)
+
+    # One expert's values serve for all, so that a large layer costs little.
+    values = {id(p): nn.Parameter((random(1, *p.shape[1:]) * 0.2).expand(p.shape)) for p in module.parameters()}
+    twin = copy.deepcopy(module, values)
+    experts = len(twin.down_proj)
+    hidden = random(6, twin.down_proj.shape[2 if twin.is_transposed else 1])
+    inputs = hidden, random(6, experts).topk(min(2, experts)).indices, random(6, min(2, experts)).abs()
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        ours, theirs = Stacked(twin)(*inputs), twin.forward(*inputs)
+    if (ours - theirs).norm() > 1e-4 * theirs.norm():
+        raise ModelError(
+            f"The forward of {path} does more than its flags describe, so the expert kernel would give another "
+            "result. Put the difference in _apply_gate, or use sennit.moe.MoE with your own expert module."
+        )

@@ -1,0 +1,91 @@
+"""Runs a ghost of the model, to see what its blocks pass on and in which shapes."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from sennit.core.torch_private import tree_leaves, tree_map_only
+from sennit.model.attention import SHAPE_ONLY, use_portable_attention
+from sennit.model.ghost import ghost_of, skipping_products
+from sennit.model.structure import find_block_lists
+from sennit.parallel.pipeline.blocks import Blocks, Leave
+from sennit.parallel.pipeline.stage import StagePass
+from sennit.parallel.pipeline.trace import Flow, Inside, trace, without_values
+
+
+class Probe:
+    """Runs a ghost of the model. Every rank finds the same, with no message."""
+
+    def __init__(self, skeleton: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        self._ghost, self._device, self._dtype = ghost_of(skeleton, device, dtype), device, dtype
+        # Flash attention needs a GPU and 16 bits, and a trace cannot see into it or into flex attention.
+        use_portable_attention(self._ghost, SHAPE_ONLY)
+        self._training: bool | None = None
+        paths = {module: path for path, module in skeleton.named_modules()}
+        lists = [
+            (blocks, sum(p.numel() for b in blocks for p in b.parameters())) for blocks in find_block_lists(skeleton)
+        ]
+        # A small list, such as the layers of a head, stays whole on the stage that needs it.
+        large = [blocks for blocks, size in lists if 4 * size >= max(size for _, size in lists)]
+        self.blocks = Blocks(self._ghost, {paths[block] for blocks in large for block in blocks})
+
+    def trace(self, inputs: Mapping[str, Any], training: bool) -> Flow:
+        with self._running(inputs, training) as ready:
+            return trace(self._ghost, self.blocks, ready)
+
+    def outputs(self, inputs: Mapping[str, Any], training: bool, flow: Flow) -> dict[str, Any]:
+        """Like `flow.outputs`, for inputs of other sizes. Of blocks that are alike, only the first runs."""
+        linked = {
+            block
+            for user, sources in flow.uses.items()
+            for source in sources
+            if isinstance(source, Inside) and source.block != user
+            for block in (source.block, user)
+        }
+        outputs: dict[str, Any] = {}
+        seen: dict[Any, Any] = {}
+
+        def run_block(path: str, run: Any, arguments: Any) -> Any:
+            kind = type(self._ghost.get_submodule(path)), signature([flow.outputs.get(path), arguments])
+            key = path if path in linked else kind
+            if key not in seen:
+                seen[key] = run()
+            outputs[path] = without_values(seen[key])
+            if len(outputs) == len(flow.outputs):
+                raise Leave
+            return seen[key]
+
+        with self._running(inputs, training) as ready, self.blocks.handled_by(run_block):
+            self._ghost(**ready)
+        return outputs
+
+    def rehearse(self, inputs: Mapping[str, Any], flow: Flow, mine: range) -> None:
+        stage = StagePass(torch.zeros(1), flow.outputs, mine, {}, [], lambda _: nullcontext())
+        with self._running(inputs, True) as ready, self.blocks.handled_by(stage.call_block):
+            self._ghost(**ready)
+
+    @contextmanager
+    def _running(self, inputs: Mapping[str, Any], training: bool) -> Iterator[dict[str, Any]]:
+        def prepare(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None, copy=True)
+
+        ready = tree_map_only(torch.Tensor, prepare, dict(inputs))
+        if self._training is not training:
+            self._training = self._ghost.train(training).training
+        devices = [self._device] if self._device.type == "cuda" else []
+        with torch.no_grad(), torch.random.fork_rng(devices=devices), skipping_products():
+            yield ready
+
+
+def signature(values: Any, sizes: bool = True) -> str:
+    """Equal for values that differ only in their tensors' contents or, without `sizes`, also in their lengths."""
+
+    def describe(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return (tuple(leaf.shape) if sizes else leaf.ndim), leaf.dtype
+        return leaf if isinstance(leaf, bool) else type(leaf)
+
+    return repr([describe(leaf) for leaf in tree_leaves(values)])

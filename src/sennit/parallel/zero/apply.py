@@ -1,0 +1,158 @@
+"""Allocates a rank's weights. The four ZeRO stages are settings of FSDP."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from sennit.core.torch_private import pass_on_plain_arguments, reduce_unused_weights_as_zeros, remove_state_dict_hooks
+from sennit.core.weights import Weight, weights_in
+from sennit.core.world import Group, World
+from sennit.parallel.zero.gloo import GatherByBroadcasts, SumByExchange
+from sennit.parallel.zero.plan import master_dtype
+from sennit.parallel.zero.prefetch import Prefetcher
+from sennit.parallel.zero.stores import LocalStore, ShardedStore, Store
+
+
+class Root(nn.Module):
+    """Stands above the model, so that FSDP sees a whole pass, loss included, as one forward."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
+
+
+class Storage:
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        units: Sequence[tuple[nn.Module, Group]],
+        world: World,
+        stage: int,
+        dtype: torch.dtype,
+    ) -> None:
+        """Each unit is gathered and reduced as one, over its group. Inner units come first, and the root last."""
+        self.stores: dict[Weight, Store] = {}
+        self._stage, self._dtype, self._device = stage, dtype, world.device
+        self._units: list[Any] = []
+        self._alone = world.split([[rank] for rank in range(world.size)], True) if stage == 0 < world.size - 1 else None
+        self._is_summed = self._stays_gathered = False
+        held = [weight for weight in weights if weight.held]
+        waiting = [weight for weight in held if weight.gathered_shape is not None]
+        for weight in held:
+            if weight.gathered_shape is None:
+                self._keep_local(weight)
+        for module, group in units:
+            mine = [weight for weight in weights_in(module, waiting) if weight.replicas is group]
+            # A module that several blocks share has to be whole for all of them.
+            mine = [weight for weight in mine if len(weight.names) == 1 or module is units[-1][0]]
+            # FSDP wants one root above all units, even a root with no weights of its own.
+            if mine or (self._units and module is units[-1][0]):
+                self._shard(module, mine, group if mine else self._last_group)
+                waiting = [weight for weight in waiting if weight not in self.stores]
+        assert not waiting
+        if stage == 3 and self._units:
+            Prefetcher(units)
+        self.trainable = [self.stores[weight] for weight in held if weight.trainable]
+
+    def _keep_local(self, weight: Weight) -> None:
+        stored = master_dtype(weight, self._dtype)
+        dtype = weight.type_in_pass(self._dtype, stored)
+        self.stores[weight] = LocalStore(weight, self._device, stored, dtype)
+
+    def _shard(self, module: nn.Module, weights: list[Weight], group: Group) -> None:
+        # Only this unit is ever whole, and only until FSDP has cut it.
+        for weight in weights:
+            weight.install(
+                torch.empty(weight.gathered_shape or (), dtype=master_dtype(weight, self._dtype), device=self._device)
+            )
+        fully_shard(
+            [module],  # In a list, because torch 2.11 refuses a bare ModuleList, even one with a forward.
+            mesh=self._mesh(group),
+            reshard_after_forward=self._stage == 3,
+            mp_policy=MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False),
+            ignored_params=set(module.parameters()) - {weight.installed for weight in weights},  # type: ignore[operator]
+        )
+        unit: Any = module
+        # The loss is already divided by the whole batch's count. After that, gradients are only summed.
+        unit.set_gradient_divide_factor(1)
+        unit.set_force_sum_reduction_for_comms(True)
+        reduce_unused_weights_as_zeros(unit, reduces_every_backward=self._stage >= 2)
+        pass_on_plain_arguments(unit)
+        if self._device.type == "cpu":
+            unit.set_custom_all_gather(GatherByBroadcasts())
+            unit.set_custom_reduce_scatter(SumByExchange())
+        self._units.append(unit)
+        self._last_group = group
+        stores = [ShardedStore(weight) for weight in weights]
+        self.stores |= {store.weight: store for store in stores}
+
+        def watch_once(*_: object) -> None:
+            for store in stores:
+                store.watch_gathered()
+            hook.remove()
+
+        hook = module.register_forward_pre_hook(watch_once)
+
+    def _mesh(self, group: Group) -> DeviceMesh:
+        if self._alone is None:
+            return DeviceMesh.from_group(group.handle, self._device.type)
+        ranks = torch.tensor(dist.get_process_group_ranks(group.handle))[:, None]
+        handles = [group.handle, self._alone.handle]
+        return DeviceMesh.from_group(handles, self._device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+    def before_backward(self, is_last: bool) -> None:
+        """`is_last` is for the last backward before gradients are read."""
+        if self._is_summed:
+            self._is_summed = False
+            # More is about to be added to gradients that are sums already. Leave each sum on one rank.
+            for store in self.trainable:
+                if any(group.index for group in store.weight.summed_over):
+                    store.gradient().zero_()
+        for unit in self._units:
+            unit.set_requires_gradient_sync(is_last or self._stage >= 2, recurse=False)
+            unit.set_reshard_after_backward((is_last and not self._stays_gathered) or self._stage == 3, recurse=False)
+
+    def finish_sums(self) -> None:
+        """Completes the gradients that FSDP does not: afterwards each rank's part is the whole batch's."""
+        if self._is_summed:
+            return
+        self._is_summed = True
+        for store in self.trainable:
+            for group in store.weight.summed_over:
+                group.all_reduce(store.gradient())
+
+    def release_gathered(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def refresh(self) -> None:
+        """Makes the model see the master values."""
+        self.release_gathered()
+        for store in self.stores.values():
+            store.refresh()
+        if self._stays_gathered:
+            self.gather()
+
+    def gather(self) -> None:
+        for unit in self._units:
+            unit.unshard()
+
+    def keep_gathered(self) -> None:
+        """From now on the model shows whole, plain parameters between passes too. For stages below 3."""
+        self._stays_gathered = True
+        self.gather()
+        for unit in self._units:
+            remove_state_dict_hooks(unit)
+
+    def clear_gradients(self) -> None:
+        self._is_summed = False
+        for store in self.trainable:
+            store.clear()

@@ -1,0 +1,45 @@
+"""Which rows of each weight a rank stores, and in which type."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from sennit.core.groups import Groups
+from sennit.core.weights import Weight
+
+
+@dataclass(frozen=True)
+class ZeroPlan:
+    stage: int
+
+    def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
+        """Comes last: it cuts what the other kinds have left a rank, over the ranks that have the same."""
+        for weight in (weight for weight in weights if weight.held):
+            replicas = weight.replicas
+            if not self._needs_fsdp(weight):
+                weight.is_copied_over(replicas, summed=True)
+                continue
+            weight.gathered_shape = weight.region.shape
+            if self.stage == 0:
+                weight.is_copied_over(replicas)
+            else:
+                # As FSDP cuts: full runs of rows first, so that the last ranks may get few or none.
+                rows = -(-weight.region.shape[0] // replicas.size)
+                weight.narrow(0, range(replicas.index * rows, (replicas.index + 1) * rows))
+
+    def _needs_fsdp(self, weight: Weight) -> bool:
+        # FSDP copies even on one rank, refuses scalars, and below stage 3 saves nothing on a frozen weight.
+        has_rows = bool(weight.shape) and weight.region.shape.numel() > 0
+        saves_memory = (weight.trainable or self.stage == 3) and not weight.keep_in_fp32
+        # Only the root can gather a tied weight, and it gathers over the dense weights' ranks.
+        has_unit = not weight.is_expert or len(weight.names) == 1
+        return weight.is_parameter and weight.replicas.size > 1 and has_rows and saves_memory and has_unit
+
+
+def master_dtype(weight: Weight, dtype: torch.dtype) -> torch.dtype:
+    """A frozen weight that came in `dtype`, the type of a pass, needs no more digits."""
+    if not weight.dtype.is_floating_point:
+        return weight.dtype
+    is_exact = weight.is_parameter and not weight.trainable and weight.dtype == dtype
+    return dtype if is_exact and not weight.keep_in_fp32 else torch.float32

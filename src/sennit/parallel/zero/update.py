@@ -1,0 +1,107 @@
+"""From summed gradients to new weights: the norm, the loss scale, clipping and the optimizer's step."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sennit.core.torch_private import foreach_div_, foreach_norm
+from sennit.core.weights import Weight
+from sennit.parallel.zero.apply import Storage
+
+log = logging.getLogger("sennit")
+
+
+@dataclass
+class LossScale:
+    """What the loss is multiplied by, so that fp16 gradients do not underflow."""
+
+    value: float = 1.0
+    growth_interval: int | None = None
+    """Good steps after which it doubles. None keeps it fixed."""
+    least: float = 1.0
+    good_steps: int = 0
+
+    @classmethod
+    def for_precision(cls, precision: str) -> "LossScale":
+        return cls(2.0**16, 2000) if precision == "fp16" else cls()
+
+    def adapt(self, overflowed: bool) -> None:
+        if self.growth_interval is None:
+            return
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.value = max(self.value / 2, self.least)
+        elif self.good_steps == self.growth_interval:
+            self.value, self.good_steps = self.value * 2, 0
+
+
+class Updater:
+    def __init__(
+        self, weights: Sequence[Weight], storage: Storage, optimizer: Any, clip: float | None, scale: LossScale
+    ) -> None:
+        self.scale, self.steps, self.is_stepping = scale, 0, False
+        self._stores = [storage.stores.get(weight) for weight in weights if weight.trainable]
+        self._storage, self.optimizer, self._clip = storage, optimizer, clip
+
+    def survey(self, device: torch.device) -> torch.Tensor:
+        """This rank's share of the squared norm, then which weights it has a gradient for. Sum it over all ranks."""
+        self._storage.finish_sums()
+        owned = [store.gradient() for store in self._storage.trainable if store.weight.owned]
+        used = [store is not None and store.used for store in self._stores]
+        survey = torch.tensor([0, *used], dtype=torch.float64).to(device, non_blocking=True)
+        survey[:1] += _squared_norm(owned)
+        return survey
+
+    def apply(self, survey: torch.Tensor) -> tuple[float, bool]:
+        """Takes the summed survey. Returns the norm, and whether the step was skipped."""
+        squared_norm, *used = survey.tolist()
+        norm = math.sqrt(squared_norm) / self.scale.value
+        skipped = not math.isfinite(norm)
+        if not skipped:
+            stores = [store for store, users in zip(self._stores, used, strict=True) if store is not None and users]
+            gradients = {store.weight.master: store.gradient() for store in stores if store.weight.master.numel()}
+            clipping = max(1.0, (norm + 1e-6) / self._clip) if self._clip else 1.0
+            self._step(gradients, self.scale.value * clipping)
+        self.scale.adapt(skipped)
+        self.steps += 1
+        if skipped:
+            scaling = f" The loss scale is now {self.scale.value:g}." if self.scale.growth_interval else ""
+            log.warning("The gradient is not finite, so this step is skipped on all ranks.%s", scaling)
+        self._storage.clear_gradients()
+        self._storage.refresh()
+        return norm, skipped
+
+    def _step(self, gradients: dict[torch.Tensor, torch.Tensor], divisor: float) -> None:
+        for store in self._storage.trainable:
+            store.weight.master.grad = gradients.get(store.weight.master)
+        optimizer = self.optimizer
+        is_fused_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
+            group["fused"] for group in optimizer.param_groups
+        )
+        if divisor != 1 and gradients and is_fused_adam:
+            # The fused step divides as it reads, which saves a pass over all gradients.
+            optimizer.grad_scale = torch.full((), divisor, device=next(iter(gradients)).device)
+        elif divisor != 1 and gradients:
+            foreach_div_(list(gradients.values()), divisor)
+        self.is_stepping = True
+        try:
+            optimizer.step()
+        finally:
+            self.is_stepping = False
+        vars(optimizer).pop("grad_scale", None)
+
+
+def _squared_norm(tensors: list[torch.Tensor]) -> torch.Tensor | float:
+    tensors = [tensor for tensor in tensors if tensor.numel()]
+    if not tensors:
+        return 0.0
+    if tensors[0].is_cuda:
+        norms = torch.stack(foreach_norm(tensors))
+    else:
+        # Row by row, because the CPU's fp32 sum over millions of elements loses digits.
+        norms = torch.cat([torch.linalg.vector_norm(tensor, dim=-1).flatten() for tensor in tensors])
+    return norms.double().square().sum()

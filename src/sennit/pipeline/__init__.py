@@ -1,1 +1,0 @@
-"""Cuts a model into stages, and runs a schedule over them."""

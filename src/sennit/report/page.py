@@ -1,0 +1,38 @@
+"""Puts the findings and the charts on a page that needs no network and runs no script."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+
+from sennit.errors import StorageError
+from sennit.report.charts import draw
+from sennit.report.findings import find
+from sennit.report.history import History
+
+MARK = "<!doctype html><!-- sennit report -->"
+
+
+def write_report(metrics: Path, options: Path, out: Path) -> list[str]:
+    """Returns the findings. It replaces an earlier report, and no other file."""
+    try:
+        if out.exists() and not _is_report(out):
+            raise StorageError(f"{out} exists, and is not a report. Use another --out.")
+        history = History.read(metrics)
+        findings, template = find(history), files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        page = jinja2.Template(template, autoescape=True).render(
+            name=metrics.absolute().parent.name,
+            steps=max(history.series["loss"]),
+            findings=findings,
+            charts=draw(history),
+            options=options.read_text(encoding="utf-8-sig", errors="replace") if options.is_file() else None,
+        )
+        out.write_text(MARK + page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise StorageError(f"Cannot make the report. {error.strerror}: {error.filename or out}.") from None
+    return [f"{finding.text} {finding.advice}".strip() for finding in findings]
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MARK)) == MARK.encode()

@@ -1,5 +1,0 @@
-"""Turns a run's metrics into one HTML page."""
-
-from sennit.reporting.page import write_report
-
-__all__ = ["write_report"]

@@ -1,1 +1,0 @@
-"""Storage of weights and gradients over data ranks, precision, and the optimizer's step."""

@@ -1,0 +1,136 @@
+"""`sennit plan`, and `sennit train --auto`. benchmarks/plan.py compares its peaks with measured ones."""
+
+import json
+import logging
+import re
+import tomllib
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sennit
+from families import ragged_batch, tiny_config
+from harness import on_ranks
+from runs import column, command, write_inputs
+from sennit.cli import main
+from sennit.core.layout import Layout
+from sennit.model.lora import add_lora
+from sennit.options import Options
+from sennit.plan.anatomy import Anatomy
+from sennit.plan.search import best_layouts, estimate
+from sennit.plan.timing import _share_between_hosts
+from sennit.plan.workload import Speeds, Workload, parse_bytes
+
+CONFIG = {"num_hidden_layers": 3, "tie_word_embeddings": True}
+
+
+def opened(lora=False, family="qwen2_moe"):
+    model = sennit.open_model(tiny_config(family, **CONFIG))
+    return add_lora(model, 2) if lora else model
+
+
+def task_for(ranks, ranks_per_host=8, seq_len=12):
+    return Workload(ranks, ranks_per_host, 2**30, 8, seq_len, "cpu", Speeds.usual("cpu", "fp32"))
+
+
+def estimated(ranks, lora=False, ranks_per_host=8, **settings):
+    task, options = task_for(ranks, ranks_per_host), Options(**settings)
+    return estimate(Anatomy(opened(lora), task, options, torch.float32), task, options)
+
+
+def state_bytes(lora, options):
+    model = opened(lora)
+    optimizer = torch.optim.AdamW(model.parameters())
+    engine = sennit.parallelize(model, optimizer, **options)
+    engine.step(ragged_batch(8, 12))
+    masters = sum(master.nbytes for master in optimizer.param_groups[0]["params"])
+    return masters, sum(state["exp_avg"].nbytes * 2 for state in optimizer.state.values())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "lora", "options"),
+    [(3, False, {"ep": 3}), (4, False, {"pp": 2, "tp": 2, "zero": 3}), (4, True, {"tp": 2, "ep": 2, "zero": 2})],
+)
+def test_the_state_is_the_engines_to_the_byte(ranks, lora, options):
+    step, real = estimated(ranks, lora, **options).step, on_ranks(state_bytes, ranks, lora, options)
+    for stage, pieces in enumerate(step.anatomy.ranks(step.options)):
+        holdings = list(map(step.holding, pieces))
+        planned = sum(each.stored for each in holdings), sum(each.moments for each in holdings)
+        assert planned == real[stage * ranks // step.options.pp]
+
+
+def test_every_layout_obeys_the_engines_rules():
+    task, options = task_for(24, 24), Options()
+    found = best_layouts(Anatomy(opened(), task, options, torch.float32), task, options, 1000)
+    assert [each.seconds for each in found] == sorted(each.seconds for each in found)
+    degrees = {axis: {each.choice[axis] for each in found} for axis in ("tp", "pp", "ep")}
+    assert degrees == {"tp": {1, 2, 4}, "pp": {1, 2, 3}, "ep": {1, 2, 3, 4, 6, 8}}
+
+
+def test_the_activations_are_what_autograd_keeps():
+    model, kept = sennit.open_model(tiny_config("llama", attn_implementation="eager")), {}
+    (block, _) = Anatomy(model, task_for(1, seq_len=60), Options(), torch.float32).blocks
+    real = type(model)(model.config)
+    hidden = torch.zeros(1, 60, 32, requires_grad=True)
+    angles = real.model.rotary_emb(hidden, torch.arange(60)[None])
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        real.model.layers[0](hidden, position_embeddings=angles)
+    for tensor in (*real.parameters(), *angles):
+        kept.pop(tensor.untyped_storage().data_ptr(), None)
+    assert block.kept.whole + block.kept.split == pytest.approx(sum(each.nbytes() for each in kept.values()), rel=0.01)
+
+
+def test_traffic_and_the_bubble():
+    size = 4 * sum(parameter.numel() for parameter in opened().parameters())
+    near, far = estimated(2), estimated(2, ranks_per_host=1)
+    assert near.inside == far.between == pytest.approx(size, rel=0.01) and near.between == far.inside == 0
+    assert estimated(3, pp=3, micro_batch=1).bubble == 2 / (8 + 2)
+
+
+@given(st.integers(0, 5), st.integers(0, 5))
+def test_tokens_leave_the_host_for_the_ranks_that_are_elsewhere(log_ep, log_host):
+    ep, host = 2**log_ep, 2**log_host
+    expected = max(0, ep - host) / max(1, ep - 1)
+    assert _share_between_hosts(Layout(32, ep=ep), "ep", host) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("text", "size"), [("80GiB", 80 * 2**30), (" 1.5 gb", 15 * 10**8), ("512M", 2**29)])
+def test_sizes_as_people_type_them(text, size):
+    assert parse_bytes(text) == size
+
+
+def test_when_nothing_fits_what_is_named_does(tmp_path, capsys):
+    tiny_config("mixtral", hidden_size=256, intermediate_size=512).save_pretrained(tmp_path)
+
+    def plan(ranks, memory):
+        return main(["plan", str(tmp_path), "--ranks", ranks, "--memory", memory, "--batch", "8", "--json"])
+
+    assert plan("2", "80") == 2 and "such as 80GiB" in capsys.readouterr().err
+    assert plan("2", "30MiB") == 2
+    memory, ranks = re.search(r"It takes (.*) a rank, or (\d+) ranks", capsys.readouterr().err).groups()
+    assert plan(ranks, "30MiB") == 0 and json.loads(capsys.readouterr().out)["layouts"][0]["peak_bytes"] < 30 * 2**20
+    assert plan("2", memory) == 0
+
+
+def test_auto_takes_the_plans_first_choice(tmp_path, capsys):
+    inputs, common = write_inputs(tmp_path), ["--memory", "64MiB", "--batch", "4", "--seq-len", "16"]
+    assert main(["plan", str(inputs / "model"), "--ranks", "2", "--device", "cpu", *common, "--json"]) == 0
+    first = json.loads(capsys.readouterr().out)["layouts"][0]
+    assert main(command(inputs, tmp_path / "auto", "--nproc", "2", "--auto", *common)) == 0
+    assert first["options"].items() <= tomllib.loads((tmp_path / "auto/options.toml").read_text()).items()
+    assert main(command(inputs, tmp_path / "pasted", *first["flags"].split())) == 0
+    assert column(tmp_path / "pasted", "loss") == column(tmp_path / "auto", "loss")
+    assert main(command(inputs, tmp_path / "both", "--auto", "--zero", "3")) == 2
+
+
+def test_train_warns_when_a_layout_will_not_fit(tmp_path, caplog):
+    with caplog.at_level(logging.WARNING):
+        assert main(command(write_inputs(tmp_path), tmp_path / "run", "--memory", "0.1MiB")) == 0
+    assert "will not fit" in caplog.text

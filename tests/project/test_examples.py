@@ -1,0 +1,28 @@
+"""The scripts in examples/, as a user runs them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def printed_losses(script, *flags, ranks=1):
+    launcher = ["-m", "torch.distributed.run", *RENDEZVOUS, f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    command = [sys.executable, *launcher, str(EXAMPLES / script), *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    assert result.returncode == 0, result.stderr
+    return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+
+
+@pytest.mark.slow
+def test_the_own_model_learns_the_same_alone_and_on_two_ranks():
+    first, last = printed_losses("own_model.py", "--steps", "6")
+    assert last < 0.9 * first
+    assert printed_losses("own_model.py", "--steps", "6", "--ep", "2", ranks=2) == pytest.approx(
+        [first, last], rel=1e-3
+    )
