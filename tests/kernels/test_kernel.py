@@ -45,7 +45,9 @@ def test_an_idle_expert_gets_exact_zeros_from_a_buffer_that_is_never_zeroed():
         sink.buffer.fill_(torch.nan)
     stacks = Stacks(*(weight.requires_grad_() for weight in weights))
     for expert in (1, 1, 2):
-        fused_experts(hidden, torch.full((9, 1), expert), shares, stacks, replace(spec, sinks=sinks)).sum().backward()
+        fused_experts(
+            hidden, torch.full((9, 1), expert), shares, stacks, replace(spec, main_grads=sinks)
+        ).sum().backward()
     assert all(weight.grad is None for weight in weights)
     for expert in (1, 1, 2):
         reference_experts(hidden, torch.full((9, 1), expert), shares, stacks, spec).sum().backward()

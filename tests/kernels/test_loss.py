@@ -23,7 +23,9 @@ def case(tokens, words, width=16, dtype=torch.float32):
 
 def plain(inputs, labels, squash):
     logits = F.linear(*inputs) * squash.scale
-    return F.cross_entropy(logits if squash.cap is None else logits.tanh() * squash.cap, labels, reduction="sum")
+    return F.cross_entropy(
+        logits if squash.softcap is None else logits.tanh() * squash.softcap, labels, reduction="sum"
+    )
 
 
 def fused(inputs, labels, squash):

@@ -17,6 +17,7 @@ from kernel_cases import make_case, run_case
 from sennit.kernels import products
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.reference import reference_experts
+from sennit.model.linear import tune_linear_layers
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 
@@ -39,7 +40,7 @@ def test_linear_layers_allow_changes_in_place_copies_and_second_derivatives(monk
     force(monkeypatch)
     stock = nn.Sequential(nn.Linear(12, 9, bias=False), nn.SiLU(inplace=True), nn.Linear(9, 5))
     tuned = copy.deepcopy(stock)
-    products.tune_linear_layers(tuned)
+    tune_linear_layers(tuned)
     inputs, results = torch.randn(shape, requires_grad=True), []
     for model in (stock, copy.deepcopy(tuned)):
         output = model(inputs)
@@ -66,7 +67,7 @@ def test_training_equals_one_process(options):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_type_that_the_processor_lacks_is_rounded_once(monkeypatch, dtype):
-    monkeypatch.setitem(products.NATIVE, dtype, False)
+    monkeypatch.setattr(products, "cpu_multiplies", lambda _: False)
     left, right = torch.randn(20, 300).to(dtype), torch.randn(300, 200).to(dtype)
     exact = left.double() @ right.double()
     torch.testing.assert_close(products.multiply(left, right).double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4)

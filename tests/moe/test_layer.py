@@ -109,7 +109,7 @@ def test_routing_is_fp32_in_a_bf16_layer_and_under_autocast():
     layer, hidden = make(8, width=8)
     with torch.autocast("cpu"):
         assert layer.router(hidden[0]).logits.dtype == torch.float32
-    assert layer.bfloat16().router(hidden[0].bfloat16()).shares.dtype == torch.float32
+    assert layer.bfloat16().router(hidden[0].bfloat16()).top_k_weights.dtype == torch.float32
     assert layer(hidden.bfloat16()).output.dtype == torch.bfloat16
 
 

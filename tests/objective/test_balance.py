@@ -97,7 +97,7 @@ def test_large_counts_stay_distinct_in_bf16():
     engine = sennit.parallelize(model, reference.sgd(model), balance="bias", precision="bf16")
     before = model.blocks[1].moe.router.selection_bias.clone()
     choices = torch.tensor([0] * 40_840 + [1] * 40_960 + [2] * 40_900)[:, None]
-    model.blocks[1].moe.router.register_forward_hook(lambda _, __, routed: routed._replace(choices=choices))
+    model.blocks[1].moe.router.register_forward_hook(lambda _, __, routed: routed._replace(top_k_index=choices))
     ids = torch.ones(1, len(choices)).long()
     engine.backward(engine(input_ids=ids, attention_mask=ids, labels=ids))
     assert engine.update().tokens_per_expert[1] == (40_840, 40_960, 40_900)

@@ -58,7 +58,7 @@ def test_an_own_model_with_noise_and_a_capacity():
 
 def double_expert_gradients():
     gradient = LocalStore.gradient
-    return mock.patch.object(LocalStore, "gradient", lambda store: gradient(store) * (2 if store.sink else 1))
+    return mock.patch.object(LocalStore, "gradient", lambda store: gradient(store) * (2 if store.main_grad else 1))
 
 
 def lose_the_routers_gradient():

@@ -13,18 +13,13 @@ from typing import Any
 import torch.distributed as dist
 
 from sennit.core.launch import abort_rank
+from sennit.core.progress import file_progress
 from sennit.errors import RankError
 
 VERDICT, FILE_PROGRESS = "verdict", "file progress"
 ROLL_CALL_BEATS = 4
 # gloo has no exception type of its own.
 LOST_CONNECTION = ("gloo/transport", "Connection closed by peer", "Connection reset by peer")
-_file_progress = threading.Event()
-
-
-def note_file_progress() -> None:
-    """Says that a piece of a save, a load or an export is done. It counts for all ranks, as they may be waiting."""
-    _file_progress.set()
 
 
 class Heartbeat:
@@ -96,8 +91,8 @@ class Heartbeat:
 
     def _share_file_progress(self) -> bool:
         """Whether any rank has made some since the last beat."""
-        if mine := _file_progress.is_set():
-            _file_progress.clear()
+        if mine := file_progress.is_set():
+            file_progress.clear()
         before, self._file_progress_seen = self._file_progress_seen, self._store.add(FILE_PROGRESS, int(mine))
         return self._file_progress_seen != before
 

@@ -3,7 +3,6 @@
 import logging
 import zlib
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,13 +16,11 @@ from sennit.engine.step import Step
 from sennit.errors import ModelError, OptionError
 from sennit.files.loading import Loader
 from sennit.kernels.experts.grouped import require_triton
-from sennit.kernels.products import tuned_linear
 from sennit.model import traits
 from sennit.model.activation_checkpointing import recompute_in_backward
 from sennit.model.blueprint import LAID_OUT, Blueprint
 from sennit.model.compiling import compile_dense_parts
-from sennit.model.linear import is_plain_linear
-from sennit.model.patches import Patch, replace_forward
+from sennit.model.linear import tune_linear_layers
 from sennit.model.structure import check_model
 from sennit.objective.balancing import Balancing
 from sennit.objective.batch import Batch
@@ -118,8 +115,7 @@ def _trade_speed_and_memory(blueprint: Blueprint, settings: Options, device: tor
         compile_dense_parts(blueprint.model, blueprint.blocks)
     elif device.type == "cpu" and settings.schedule != "zero-bubble":
         # Zero-bubble comes to each layer twice, and a function of our own cannot tell which gradient is wanted.
-        for module in filter(is_plain_linear, blueprint.model.modules()):
-            replace_forward(module, Patch.KERNEL, partial(tuned_linear, module))
+        tune_linear_layers(blueprint.model)
     if traits.take_over_recomputation(blueprint.model) or settings.recompute:
         for block in blueprint.blocks:
             recompute_in_backward(block, device)

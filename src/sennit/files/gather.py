@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from sennit.core.heartbeat import note_file_progress
+from sennit.core.progress import note_file_progress
 from sennit.core.region import Box, Region
 from sennit.core.weights import Weight
 from sennit.core.world import World

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
-from sennit.core.heartbeat import note_file_progress
+from sennit.core.progress import note_file_progress
 from sennit.core.world import World
 from sennit.errors import StorageError
 from sennit.files.gather import Piece

@@ -119,7 +119,7 @@ def overflow_on_one_stage():
     before, scale = engine.full_parameters(), engine.loss_scale
     engine.forward_backward(ragged_batch(4, 6))
     if engine.rank == 3:
-        model.model.layers[3].mlp.experts.forward.stacked.sinks["down_proj"].total()[0, 0, 0] = torch.inf
+        model.model.layers[3].mlp.experts.forward.stacked.main_grads["down_proj"].total()[0, 0, 0] = torch.inf
     assert engine.update().skipped
     assert engine.loss_scale == scale / 2
     reference.assert_equal_tensors(engine.full_parameters(), before, tolerance=0)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sennit.core.heartbeat import note_file_progress
+from sennit.core.progress import note_file_progress
 from sennit.errors import StorageError
 
 FORMAT = 1

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from sennit.core.heartbeat import note_file_progress
+from sennit.core.progress import note_file_progress
 from sennit.core.region import Region
 from sennit.core.world import Group
 from sennit.errors import StorageError

@@ -1,0 +1,10 @@
+"""How the code that writes files tells the heartbeat that it is alive. It needs no torch, as the command line does not."""
+
+import threading
+
+file_progress = threading.Event()
+
+
+def note_file_progress() -> None:
+    """Says that a piece of a save, a load or an export is done. It counts for all ranks, as they may be waiting."""
+    file_progress.set()
