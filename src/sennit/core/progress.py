@@ -1,4 +1,4 @@
-"""How the code that writes files tells the heartbeat that it is alive. It needs no torch, as the command line does not."""
+"""How the code that writes files tells the heartbeat that it is alive. The command line imports it without torch."""
 
 import threading
 
