@@ -75,7 +75,7 @@ benchmark-deepspeed: .venv-deepspeed/.ready
 	$(WITH_DEEPSPEED) $(BIN)/python benchmarks/against_deepspeed_layer.py
 
 models: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/models.py --out docs/models.md
+	OMP_NUM_THREADS=1 PYTHONPATH=tests/helpers $(BIN)/python benchmarks/models.py --out docs/models.md
 
 bench: .venv-deepspeed/.ready
 	$(WITH_DEEPSPEED) $(BIN)/python benchmarks/step.py $(ARGS)

@@ -13,8 +13,8 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import sennit
+from installed_families import moe_families, sample_config
 from sennit.core.launch import run_ranks, start_server
-from sennit.model.families import moe_families, sample_config
 from sennit.model.shrink import seeded_model, shrink
 from sennit.options import Options
 from sennit.parallel.tensor.plan import plan_splits

@@ -9,7 +9,7 @@ import reference
 import sennit
 from families import WITH_ROUTER_LOGITS, if_installed, ragged_batch, tiny_model
 from harness import on_ranks
-from sennit.model.families import moe_families, sample_config
+from installed_families import moe_families, sample_config
 from sennit.model.shrink import seeded_model, shrink
 from sennit.parallel.tensor.plan import plan_splits
 

@@ -1,5 +1,7 @@
 """LoRA against stock peft in one process."""
 
+import gc
+import weakref
 from functools import partial
 
 import peft
@@ -151,3 +153,12 @@ def test_the_command_trains_resumes_and_merges(tmp_path, capsys):
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     assert not (tmp_path / "run/model/adapter_config.json").exists()
     torch.testing.assert_close(logits(merged), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_the_engine_does_not_keep_the_factors_that_the_model_came_with():
+    model = adapted("mixtral")
+    factors = [weakref.ref(parameter) for parameter in model.parameters() if parameter.requires_grad]
+    engine = sennit.parallelize(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    gc.collect()
+    assert factors and not any(factor() is not None for factor in factors)
+    assert engine.step(BATCH).loss > 0

@@ -15,8 +15,8 @@ import reference
 import sennit
 from families import if_installed, ragged_batch, tiny_model
 from harness import on_ranks
+from installed_families import sample_config
 from parity import TOLERANCE, train_engine, train_reference
-from sennit.model.families import sample_config
 from sennit.model.shrink import seeded_model, shrink
 from sennit.parallel.zero.update import LossScale
 

@@ -8,7 +8,7 @@ import torch
 import reference
 import sennit
 from families import ragged_batch
-from sennit.model.families import moe_families, sample_config
+from installed_families import moe_families, sample_config
 from sennit.model.lora import add_lora
 from sennit.model.shrink import seeded_model, shrink
 from sennit.options import Options

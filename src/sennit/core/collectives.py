@@ -30,33 +30,33 @@ class Peers(Protocol):
 
 def copy_to(peers: Peers, whole: Tensor) -> Tensor:
     """Each rank will use `whole` for its own share of the work, so the gradients add up."""
-    return _Mapping.apply(whole, None, partial(_sum, peers)) if whole.requires_grad and peers.size > 1 else whole
+    return _Mapping.apply(whole, None, partial(_all_reduce, peers)) if whole.requires_grad and peers.size > 1 else whole
 
 
 def reduce_from(peers: Peers, share: Tensor) -> Tensor:
-    return _Mapping.apply(share, partial(_sum, peers), None)
+    return _Mapping.apply(share, partial(_all_reduce, peers), None)
 
 
 def scatter_to(peers: Peers, whole: Tensor, dim: int) -> Tensor:
     """This rank's even share along `dim`."""
     lengths = even_lengths(whole.shape[dim], peers.size)
-    return _Mapping.apply(whole, partial(_own, peers, dim, lengths), partial(_join, peers, dim, lengths))
+    return _Mapping.apply(whole, partial(_own_shard, peers, dim, lengths), partial(_all_gather, peers, dim, lengths))
 
 
 def gather_from(peers: Peers, part: Tensor, dim: int, lengths: list[int]) -> Tensor:
     """All ranks' parts, of these `lengths` along `dim`, end to end."""
-    return _Mapping.apply(part, partial(_join, peers, dim, lengths), partial(_own, peers, dim, lengths))
+    return _Mapping.apply(part, partial(_all_gather, peers, dim, lengths), partial(_own_shard, peers, dim, lengths))
 
 
-def _sum(peers: Peers, share: Tensor) -> Tensor:
+def _all_reduce(peers: Peers, share: Tensor) -> Tensor:
     return peers.all_reduce(share.clone(memory_format=torch.contiguous_format))
 
 
-def _own(peers: Peers, dim: int, lengths: list[int], whole: Tensor) -> Tensor:
+def _own_shard(peers: Peers, dim: int, lengths: list[int], whole: Tensor) -> Tensor:
     return whole.split(lengths, dim)[peers.index].clone()
 
 
-def _join(peers: Peers, dim: int, lengths: list[int], part: Tensor) -> Tensor:
+def _all_gather(peers: Peers, dim: int, lengths: list[int], part: Tensor) -> Tensor:
     # An all-gather takes equal sizes, so a shorter part travels padded.
     if missing := max(lengths) - part.shape[dim]:
         part = F.pad(part.movedim(dim, -1), (0, missing)).movedim(-1, dim)

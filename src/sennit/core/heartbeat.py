@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sennit.core.launch import abort_rank
+from sennit.core.launch import abort_rank, name_ranks
 from sennit.core.progress import file_progress
 from sennit.errors import RankError
 
@@ -116,7 +116,7 @@ class Heartbeat:
         before = [self._hear(rank) for rank in range(self._size)]
         time.sleep(ROLL_CALL_BEATS * self._interval)
         if dead := [rank for rank in range(self._size) if self._hear(rank) == before[rank]]:
-            self._end(f"{_name(dead)} died. Look in that machine's log for the cause, such as too little memory.")
+            self._end(f"{name_ranks(dead)} died. Look in that machine's log for the cause, such as too little memory.")
 
     def _describe_stuck(self) -> str:
         places: dict[str, list[int]] = {}
@@ -124,7 +124,7 @@ class Heartbeat:
             places.setdefault(self._hear(rank)[1], []).append(rank)
         # The odd one out comes first.
         ordered = sorted(places.items(), key=lambda item: (len(item[1]), "distributed/" in item[0]))
-        where = " ".join(f"{_name(ranks)}: in {place}." for place, ranks in ordered)
+        where = " ".join(f"{name_ranks(ranks)}: in {place}." for place, ranks in ordered)
         return f"The run has made no progress for {self._step_timeout:g} seconds (--step-timeout). {where}"
 
     def _end(self, verdict: str) -> None:
@@ -139,7 +139,3 @@ class Heartbeat:
 def _where_main_thread_is() -> str:
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     return f"{frame.f_code.co_name} ({'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{frame.f_lineno})"
-
-
-def _name(ranks: list[int]) -> str:
-    return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

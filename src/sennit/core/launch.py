@@ -141,8 +141,12 @@ def _raise_first_failure(processes: Sequence[BaseProcess], folder: Path, timeout
         raise RankError(" ".join(deaths))
     if errors:
         raise errors[0]
-    if late := [str(rank) for rank, code in enumerate(codes) if code is None]:
-        raise RankError(f"Rank{'s' * (len(late) > 1)} {', '.join(late)} did not finish within {timeout} seconds.")
+    if late := [rank for rank, code in enumerate(codes) if code is None]:
+        raise RankError(f"{name_ranks(late)} did not finish within {timeout} seconds.")
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
 def _describe_exit(code: int) -> str:

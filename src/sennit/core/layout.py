@@ -28,10 +28,8 @@ class Layout:
         for name in ("ranks", "ep", "tp", "pp"):
             require_count(name, getattr(self, name))
         stage = "ranks" if self.pp == 1 else f"ranks, which each of the {self.pp} stages has"
-        for name, ranks, whose in (
-            ("pp", self.ranks, "ranks"),
-            *((n, self.ranks // self.pp, stage) for n in ("tp", "ep")),
-        ):
+        in_stage = self.ranks // self.pp
+        for name, ranks, whose in (("pp", self.ranks, "ranks"), ("tp", in_stage, stage), ("ep", in_stage, stage)):
             if ranks % (degree := getattr(self, name)):
                 raise LayoutError(
                     f"{name}={degree} does not divide {ranks} {whose}. Use {name}={one_of(divisors(ranks))}."

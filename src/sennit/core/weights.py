@@ -40,7 +40,7 @@ class Weight:
     replicas: Group = field(default_factory=Group)
     """The ranks that need the same part for other tokens. ZeRO shards it over them."""
     summed_over: list[Group] = field(default_factory=list)
-    """Further groups whose members each compute a share of the gradient."""
+    """The groups over which the gradient is all-reduced, apart from what FSDP reduces."""
     gathered_shape: torch.Size | None = None
     """If FSDP manages it, the shape that a pass sees: that of `region` before ZeRO cut it."""
     master: torch.Tensor = field(init=False)
@@ -68,8 +68,8 @@ class Weight:
         """Keeps only these positions along `dim`. Only the record changes: storage is allocated from it later."""
         self.region = self.region.keep(dim, *runs)
 
-    def is_copied_over(self, group: Group, summed: bool = False) -> None:
-        """Notes that all of `group` store this same part."""
+    def replicate_over(self, group: Group, summed: bool = False) -> None:
+        """Notes that all of `group` store this same shard. With `summed`, their gradients need an all-reduce."""
         self.owned = self.owned and group.index == 0
         if summed and group.size > 1:
             self.summed_over.append(group)

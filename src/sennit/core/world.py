@@ -60,11 +60,13 @@ class Group:
 
 @dataclass(frozen=True)
 class World:
-    device: torch.device
-    everyone: Group
+    """By default one process, on the CPU."""
+
+    device: torch.device = HOST
+    everyone: Group = Group()
     """All ranks, for tensors on the device."""
-    control: Group
-    """All ranks, for messages in host memory. They then never wait behind a device's work."""
+    control: Group = Group()
+    """All ranks, for messages in host memory. These run on gloo, so they never wait for the GPU."""
 
     @property
     def rank(self) -> int:
@@ -88,7 +90,7 @@ class World:
         if not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             start_process_group()
         if cls.expected_size() == 1:
-            return cls(device, Group(), Group())
+            return cls(device)
         if dist.group.WORLD not in _control_groups:
             _control_groups[dist.group.WORLD] = _new_host_group()
         return cls(device, Group.of(None), _control_groups[dist.group.WORLD])
@@ -112,6 +114,10 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.control.handle)
         return values
+
+    def gather_dicts(self, mine: dict[Any, Any]) -> dict[Any, Any]:
+        """The entries of all ranks' dicts, on every rank."""
+        return {key: value for each in self.gather_objects(mine) for key, value in each.items()}
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -138,7 +144,7 @@ def _new_host_group() -> Group:
 
 def _choose_device() -> torch.device:
     if not torch.cuda.is_available() or (dist.is_initialized() and "nccl" not in dist.get_backend_config()):
-        return torch.device("cpu")
+        return HOST
     index, present = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
     # A scheduler that shows each rank one GPU numbers them all 0.
     if present == 1 and "CUDA_VISIBLE_DEVICES" in os.environ:

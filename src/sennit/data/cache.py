@@ -28,7 +28,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class Source:
+class Dataset:
     name: str
     contents: Any
     """Changes whenever the data does."""
@@ -73,16 +73,16 @@ def prepare(
         raise StorageError(f"Cannot keep the tokens in {cache}: {error}. Make room, or give --cache-dir.") from None
 
 
-def _local(source: str, files: list[Path], options: DataOptions) -> Source:
+def _local(source: str, files: list[Path], options: DataOptions) -> Dataset:
     def read(notes: Counter[str]) -> Iterator[Text | Chat]:
         return itertools.chain.from_iterable(read_file(file, options, notes) for file in files)
 
     contents = [(file.suffixes[-2:], _digest(file)) for file in files]
     name = str(files[0]) if len(files) == 1 else f"{source} ({len(files)} files)"
-    return Source(name, contents, read, has_rows=format_of(files[0]) != "text")
+    return Dataset(name, contents, read, has_rows=format_of(files[0]) != "text")
 
 
-def _from_hub(name: str, options: DataOptions) -> Source:
+def _from_hub(name: str, options: DataOptions) -> Dataset:
     import datasets
 
     try:
@@ -96,7 +96,7 @@ def _from_hub(name: str, options: DataOptions) -> Source:
     def read(notes: Counter[str]) -> Iterator[Text | Chat]:
         return read_rows(((f"{name}, row {number}", row) for number, row in enumerate(dataset, 1)), options, notes)
 
-    return Source(name, dataset._fingerprint, read)
+    return Dataset(name, dataset._fingerprint, read)
 
 
 def _digest(path: Path) -> str:
@@ -118,7 +118,7 @@ def _held_out_count(held_out: float, count: int, unit: str, name: str) -> int:
     return wanted
 
 
-def _write(folder: Path, data: Source, encoder: Encoder, options: DataOptions, seq_len: int, separates: bool) -> None:
+def _write(folder: Path, data: Dataset, encoder: Encoder, options: DataOptions, seq_len: int, separates: bool) -> None:
     # Reading is quick beside tokenizing, so a bad last row is reported before the long part starts.
     notes: Counter[str] = Counter()
     rows = sum(isinstance(example, Chat) or example.starts for example in data.read(notes))

@@ -16,7 +16,7 @@ from sennit.engine.step import Step
 from sennit.errors import DataError, LayoutError, OptionError
 from sennit.files.checkpoint.saver import Saver
 from sennit.files.export import Contents, export_model
-from sennit.files.gather import Gatherer, gather_everywhere
+from sennit.files.gather import Gatherer, gather_everywhere, masters
 from sennit.objective.batch import Batch, Share, padding_mask
 from sennit.objective.objective import Tally
 from sennit.objective.routing import Routing
@@ -36,7 +36,7 @@ class Engine:
         # The state of a hand-written loop.
         self._by_hand: Tally | None = None
         self._awaits_backward = False
-        self._unheeded = step.objective.balancing.only_in_step if self.rank == 0 else []
+        self._ignored_options = step.objective.balancing.only_in_step if self.rank == 0 else []
         step.updater.optimizer.register_step_pre_hook(self._refuse_step_by_hand)
 
     @property
@@ -113,7 +113,7 @@ class Engine:
             raise DataError("The batch has no rows, so there is nothing to predict.")
         tally = objective.new_tally(objective.cutter.cut(batch, False, row, 0), predicting=True)
         self._step.run_without_gradients(tally)
-        outputs = {n: output for part in self._step.world.gather_objects(tally.outputs) for n, output in part.items()}
+        outputs = self._step.world.gather_dicts(tally.outputs)
         return torch.cat([outputs[number] for number in sorted(outputs)])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -129,9 +129,9 @@ class Engine:
 
         output = step.call_model(args, kwargs, padding_mask(kwargs), self.data_rank, keep_routing)
         if torch.is_grad_enabled():
-            if unheeded := " and ".join(self._unheeded):
-                log.warning("engine(...) trains on the loss that you pass, so %s has no effect. Use step.", unheeded)
-                self._unheeded = []
+            if ignored := " and ".join(self._ignored_options):
+                log.warning("engine(...) trains on the loss that you pass, so %s has no effect. Use step.", ignored)
+                self._ignored_options = []
             self._awaits_backward = self._awaits_backward or self._by_hand is None
             step.randomness.rounds += 1
             step.objective.watch.add_counts(routings[0], self._hand_tally().counts)
@@ -148,7 +148,7 @@ class Engine:
     def full_parameters(self) -> dict[str, torch.Tensor]:
         """Every parameter whole, in fp32 and host memory, on every rank. For tests and small models."""
         weights = [weight for weight in self._step.blueprint.weights if weight.is_parameter]
-        return self._gather(weights, {weight: weight.master for weight in weights if weight.held})
+        return self._gather(weights, masters(weights))
 
     def full_gradients(self) -> dict[str, torch.Tensor]:
         """Like `full_parameters`, for the trainable ones' gradients: summed over ranks, unscaled and unclipped."""
@@ -201,7 +201,7 @@ class Engine:
         Of a PeftModel it writes the adapter or, with `merge`, the model with the adapter added to its weights.
         """
         blueprint, world = self._step.blueprint, self._step.world
-        gatherer = Gatherer(blueprint.weights, {w: w.master for w in blueprint.weights if w.held}, world)
+        gatherer = Gatherer(blueprint.weights, masters(blueprint.weights), world)
         contents = Contents(blueprint.skeleton, blueprint.weights, gatherer.fetch, blueprint.adapter, gatherer.owners)
         export_model(contents, world, Path(folder), dtype, overwrite, merge)
 

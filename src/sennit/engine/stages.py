@@ -73,7 +73,7 @@ def parallelize(
     loader.fill(world, parallel.experts.built_here, seed)
     parallel.storage.refresh()
     rebind(optimizer, blueprint.by_tensor)
-    blueprint.by_tensor.clear()  # The tensors that the model came with can now be freed.
+    blueprint.release_originals()
     objective = Objective(task, balancing, settings, parallel.groups, world)
     return Engine(Step(blueprint, parallel, objective, optimizer, settings, seed))
 
@@ -114,7 +114,7 @@ def _trade_speed_and_memory(blueprint: Blueprint, settings: Options, device: tor
     if settings.compile:
         compile_dense_parts(blueprint.model, blueprint.blocks)
     elif device.type == "cpu" and settings.schedule != "zero-bubble":
-        # Zero-bubble comes to each layer twice, and a function of our own cannot tell which gradient is wanted.
+        # Zero-bubble asks for input and weight gradients in two backwards, and our function would compute both twice.
         tune_linear_layers(blueprint.model)
     if traits.take_over_recomputation(blueprint.model) or settings.recompute:
         for block in blueprint.blocks:

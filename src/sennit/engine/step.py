@@ -45,12 +45,8 @@ class Step:
         seed: int,
     ) -> None:
         self.blueprint, self.parallel, self.objective, self.model = blueprint, parallel, objective, blueprint.model
-        self.world, self.storage, self.groups, self.device = (
-            parallel.world,
-            parallel.storage,
-            parallel.groups,
-            parallel.world.device,
-        )
+        self.world, self.device = parallel.world, parallel.world.device
+        self.storage, self.groups = parallel.storage, parallel.groups
         scale = LossScale.for_precision(options.precision)
         self.updater = Updater(blueprint.weights, self.storage, optimizer, options.clip, scale)
         moments, every = partial(moments_of, optimizer), options.rebalance_every

@@ -16,14 +16,14 @@ from transformers import PreTrainedModel
 
 from sennit.core.region import Region
 from sennit.core.weights import DTYPES, Weight
-from sennit.core.world import Group, World
+from sennit.core.world import World
 from sennit.errors import ModelError, OptionError
 from sennit.files.checkpoint.state import newest_state
 from sennit.files.checkpoint.tensors import Part, PartReader
 from sennit.files.gather import Fetch, Piece, whole_dtype
 from sennit.files.opening import read_config
-from sennit.files.shards import Shard
-from sennit.files.writers import AdapterWriter, ModelWriter
+from sennit.files.shards import Shard, plan_shards
+from sennit.files.writers import ADAPTER_FILE, AdapterWriter, ModelWriter, Writer
 from sennit.model.adapted import factor_names
 from sennit.model.adapter import Adapter
 from sennit.model.building import build_model
@@ -56,11 +56,11 @@ def export_model(
         weights, fetch = _merging(adapter, weights, fetch)
         adapter = None
     pieces = [Piece(weight, _type_in_file(weight, dtype)) for weight in weights]
-    writer = (
-        AdapterWriter(folder, dtype, world, pieces, adapter)
-        if adapter
-        else ModelWriter(folder, dtype, world, pieces, skeleton)
-    )
+    if adapter:
+        saved = [piece for piece in pieces if piece.weight.name in adapter.saved]
+        writer: Writer = AdapterWriter(folder, dtype, world, {ADAPTER_FILE: saved}, adapter)
+    else:
+        writer = ModelWriter(folder, dtype, world, plan_shards(skeleton, pieces), skeleton)
     ranks = writer.start(overwrite)
     try:
         queues = _assign(writer.shards, ranks, owners)
@@ -80,7 +80,7 @@ def export_model(
 
 
 def _type_in_file(weight: Weight, dtype: torch.dtype) -> torch.dtype:
-    # Buffers, such as a router's selection bias, need all their digits.
+    # Buffers, such as a router's selection bias, are kept in fp32.
     may_round = weight.is_parameter and weight.dtype.is_floating_point and not weight.keep_in_fp32
     return dtype if may_round else whole_dtype(weight)
 
@@ -127,17 +127,13 @@ def export_checkpoint(
     trust_remote_code: bool = False,
 ) -> None:
     """Runs in one process, with one file's values in memory at a time."""
-    world = World(torch.device("cpu"), Group(), Group())
+    world = World()
     path, state = newest_state(checkpoint, world)
     reader, weights = PartReader(path), []
     for record in state["model"]["weights"]:
-        shape, stored = (
-            torch.Size(record["shape"]),
-            reader.stored.get(WEIGHT.format(record["names"][0]), torch.empty(0)),
-        )
-        weights.append(
-            Weight(record["names"], [], shape, stored.dtype, record["may_round"], False, Region.whole(shape))
-        )
+        names, shape = record["names"], torch.Size(record["shape"])
+        stored = reader.stored.get(WEIGHT.format(names[0]), torch.empty(0))
+        weights.append(Weight(names, [], shape, stored.dtype, record["may_round"], False, Region.whole(shape)))
 
     def fetch(piece: Piece, _rank: int) -> torch.Tensor:
         value = torch.empty(piece.region.shape, dtype=piece.dtype)

@@ -80,6 +80,11 @@ class Gatherer:
                     yield owner, place, stored
 
 
+def masters(weights: Sequence[Weight]) -> dict[Weight, torch.Tensor]:
+    """This rank's shards of the master weights."""
+    return {weight: weight.master for weight in weights if weight.held}
+
+
 def gather_everywhere(
     weights: Sequence[Weight], parts: Mapping[Weight, torch.Tensor], world: World
 ) -> dict[str, torch.Tensor]:

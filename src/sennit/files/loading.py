@@ -11,6 +11,7 @@ from sennit.core.weights import Weight
 from sennit.core.world import World
 from sennit.errors import ModelError
 from sennit.model.origin import Origin, find_origins
+from sennit.model.structure import joined
 
 Draw = Callable[[torch.Tensor], object]
 
@@ -26,18 +27,17 @@ class Loader:
         opened = find_origins(model)
         for weight in weights:
             module, attribute = weight.slots[0]
-            origin = opened.get(module)
-            origin = origin and (origin[0], f"{origin[1]}.{attribute}".lstrip("."))
-            is_in_files = origin is not None and origin[0].files is not None and origin[1] in origin[0].files
+            origin, path = opened.get(module, (None, ""))
+            name = joined(path, attribute)
             # An opened model's buffers have initial values, which the files replace.
-            if not weight.installed.is_meta and (weight.is_parameter or not is_in_files):
+            if not weight.installed.is_meta and (weight.is_parameter or not (origin and origin.in_files(name))):
                 self._values[weight] = weight.installed.detach()
             elif weight.installed in fresh:
                 self._fresh[weight] = fresh[weight.installed]
-            elif origin is not None and origin[0].shape(origin[1]) == weight.shape:
-                self._origins[weight] = origin
+            elif origin is not None and origin.shapes.get(name) == weight.shape:
+                self._origins[weight] = origin, name
                 if weight.dtype.is_floating_point:
-                    weight.dtype = origin[0].dtype(origin[1])
+                    weight.dtype = origin.source(name).dtype(name)
             else:
                 raise ModelError(
                     f"{weight.name} is on the meta device, and no file or seed has values of its shape. "
@@ -64,7 +64,7 @@ class Loader:
         with world.together():
             for weight, (origin, name) in self._origins.items():
                 if weight.held and weight.master.numel():
-                    origin.read(name, weight.region, weight.master)
+                    origin.source(name).read(name, weight.region, weight.master)
 
     def _require_one_commit(self, world: World) -> None:
         """Ranks that opened the model with no store between them have each asked the Hub, or their own cache."""

@@ -17,13 +17,14 @@ Shard = list[Piece]
 Shapes = dict[str, torch.Size]
 
 
-def plan_shards(skeleton: Any, weights: Sequence[Piece]) -> list[Shard]:
-    """A file for each layer, or several for a large one."""
+def plan_shards(skeleton: Any, weights: Sequence[Piece]) -> dict[str, Shard]:
+    """By the file's name: a file for each layer, or several for a large one."""
     layers: dict[str, Shard] = {}
     for piece in weights:
         numbered = re.match(r".*?(^|\.)\d+\.", piece.weight.name)
         layers.setdefault(numbered[0] if numbered else piece.weight.name.rpartition(".")[0], []).append(piece)
-    return [shard for layer in layers.values() for shard in _divide(skeleton, layer)]
+    shards = [shard for layer in layers.values() for shard in _divide(skeleton, layer)]
+    return {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
 
 
 def in_file_form(skeleton: Any, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -8,7 +8,6 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import transformers
 
 from sennit.core.region import Region
 from sennit.core.weights import DTYPES, list_weights
-from sennit.core.world import Group, World
+from sennit.core.world import World
 from sennit.errors import ModelError, StorageError
 from sennit.files.export import Contents, export_model
 from sennit.files.gather import Piece
@@ -43,7 +42,7 @@ def upcycle(name: str, out: Path, experts: int, top_k: int, seed: int, revision:
             f"Use a causal language model of the type {one_of(MOE_FAMILY)}."
         )
     weights = list_weights(dense)
-    if missing := [weight.name for weight in weights if origin.files is None or weight.name not in origin.files]:
+    if missing := [weight.name for weight in weights if not origin.in_files(weight.name)]:
         raise ModelError(f"{name} has no weights for {missing[0]}. Use a trained model.")
     if (out / "config.json").exists():
         raise StorageError(f"{out} already holds a model. Use another --out.")
@@ -52,22 +51,20 @@ def upcycle(name: str, out: Path, experts: int, top_k: int, seed: int, revision:
     moe.generation_config = dense.generation_config
 
     def read(weight: str) -> torch.Tensor:
-        whole = torch.empty(origin.shape(weight) or (), dtype=origin.dtype(weight))
-        origin.read(weight, Region.whole(whole.shape), whole)
+        whole = torch.empty(origin.shapes[weight], dtype=origin.files.dtype(weight))
+        origin.files.read(weight, Region.whole(whole.shape), whole)
         return whole
 
-    grow, types = (
-        partial(_grown, moe, read, torch.Generator().manual_seed(seed)),
-        {origin.dtype(w.name) for w in weights},
-    )
+    generator, types = torch.Generator().manual_seed(seed), {origin.files.dtype(weight.name) for weight in weights}
 
     def fetch(piece: Piece, _rank: int) -> torch.Tensor:
-        piece.region.take(grow(piece.weight.name), value := torch.empty(piece.region.shape, dtype=piece.dtype))
+        value = torch.empty(piece.region.shape, dtype=piece.dtype)
+        piece.region.take(_grown(moe, read, generator, piece.weight.name), value)
         return value
 
     contents = Contents(moe, list_weights(moe), fetch)
     dtype = types.pop() if len(types) == 1 and types <= set(DTYPES.values()) else torch.float32
-    export_model(contents, World(torch.device("cpu"), Group(), Group()), out, dtype, overwrite=False)
+    export_model(contents, World(), out, dtype, overwrite=False)
     sizes = f"{moe.num_parameters():,} parameters, from {dense.num_parameters():,}"
     return f"{out} holds a {type(moe).__name__} of {sizes}.{_copy_tokenizer(name, origin.commit or revision, out)}"
 

@@ -6,9 +6,10 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from safetensors import SafetensorError
@@ -20,41 +21,43 @@ from sennit.core.world import World
 from sennit.errors import StorageError
 from sennit.files.gather import Piece
 from sennit.files.reading import INDEX, SINGLE
-from sennit.files.shards import Shard, in_file_form, plan_shards
+from sennit.files.shards import Shard, in_file_form
 from sennit.model.adapter import Adapter
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_FILES = r"adapter_(config\.json|model\.safetensors)"
 
 
+@dataclass
 class Writer:
     """Ranks write into a hidden draft. Nothing in the folder changes until every file has been written."""
 
-    replaces: str
-    """A pattern for the files of an earlier export."""
+    folder: Path
+    dtype: torch.dtype
+    world: World
     shards: dict[str, Shard]
     """By the name of the file."""
-    _draft: Path
+    replaces: ClassVar[str]
+    """A pattern for the files of an earlier export."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, world: World) -> None:
-        self._folder, self._dtype, self._world = folder, dtype, world
+    def __post_init__(self) -> None:
         self._written: dict[str, dict[str, int]] = {}
         """For each of this rank's files, the bytes of each tensor."""
 
     def start(self, overwrite: bool) -> list[int]:
         """A collective. Returns the ranks that can write, which are those that see the draft that rank 0 makes."""
         name = None
-        with self._world.together():
-            if self._world.rank == 0:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._earlier = [path for path in self._folder.iterdir() if re.fullmatch(self.replaces, path.name)]
-                if (self._earlier or (self._folder / "config.json").exists()) and not overwrite:
+        with self.world.together():
+            if self.world.rank == 0:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._earlier = [path for path in self.folder.iterdir() if re.fullmatch(self.replaces, path.name)]
+                if (self._earlier or (self.folder / "config.json").exists()) and not overwrite:
                     raise StorageError(
-                        f"{self._folder} already holds a model. Export elsewhere, or pass overwrite=True."
+                        f"{self.folder} already holds a model. Export elsewhere, or pass overwrite=True."
                     )
-                name = Path(tempfile.mkdtemp(prefix=".export-", dir=self._folder)).name
-        self._draft = self._folder / self._world.gather_objects(name)[0]
-        sees_draft = self._world.gather_objects(os.access(self._draft, os.W_OK))
+                name = Path(tempfile.mkdtemp(prefix=".export-", dir=self.folder)).name
+        self._draft: Path = self.folder / self.world.gather_objects(name)[0]
+        sees_draft = self.world.gather_objects(os.access(self._draft, os.W_OK))
         return [rank for rank, sees in enumerate(sees_draft) if sees or rank == 0]
 
     def write(self, file: str, values: Mapping[Piece, torch.Tensor]) -> None:
@@ -64,19 +67,19 @@ class Writer:
             separate = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
             save_file(separate, self._draft / file, {"format": "pt"})
         except SafetensorError as error:
-            raise StorageError(f"Cannot write {self._folder / file}: {error}. Is the disk full?") from None
+            raise StorageError(f"Cannot write {self.folder / file}: {error}. Is the disk full?") from None
         self._written[file] = {name: tensor.nbytes for name, tensor in tensors.items()}
         note_file_progress()
 
     def finish(self) -> None:
         """A collective."""
-        written = {file: sizes for each in self._world.gather_objects(self._written) for file, sizes in each.items()}
-        with self._world.together():
-            if self._world.rank == 0:
+        written = self.world.gather_dicts(self._written)
+        with self.world.together():
+            if self.world.rank == 0:
                 self._publish({file: written[file] for file in self.shards})
 
     def discard(self) -> None:
-        if self._world.rank == 0:
+        if self.world.rank == 0:
             shutil.rmtree(self._draft, ignore_errors=True)
 
     def _publish(self, written: Mapping[str, Mapping[str, int]]) -> None:
@@ -90,7 +93,7 @@ class Writer:
             path.unlink()
             note_file_progress()
         for path in files:
-            os.replace(path, self._folder / path.name)
+            os.replace(path, self.folder / path.name)
             note_file_progress()
 
     def _in_file_form(self, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -101,47 +104,41 @@ class Writer:
         raise NotImplementedError
 
 
+@dataclass
 class ModelWriter(Writer):
     # transformers would put an adapter that was left in the folder on top of the model.
     replaces = rf"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{ADAPTER_FILES}"
 
-    def __init__(self, folder: Path, dtype: torch.dtype, world: World, weights: Sequence[Piece], skeleton: Any) -> None:
-        super().__init__(folder, dtype, world)
-        self._skeleton, shards = skeleton, plan_shards(skeleton, weights)
-        self.shards = {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
+    skeleton: Any
 
     def _in_file_form(self, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return in_file_form(self._skeleton, values)
+        return in_file_form(self.skeleton, values)
 
     def _describe(self, written: Mapping[str, Mapping[str, int]]) -> Path:
         draft, total = self._draft, sum(sum(sizes.values()) for sizes in written.values())
         files = {name: file for file, sizes in written.items() for name in sizes}
         (draft / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
-        if isinstance(self._skeleton, PreTrainedModel):
-            config = copy.deepcopy(self._skeleton.config)
-            config.architectures, config.dtype = [type(self._skeleton).__name__], self._dtype
+        if isinstance(self.skeleton, PreTrainedModel):
+            config = copy.deepcopy(self.skeleton.config)
+            config.architectures, config.dtype = [type(self.skeleton).__name__], self.dtype
             config.save_pretrained(draft)
-            if self._skeleton.can_generate():
-                self._skeleton.generation_config.to_json_file(draft / "generation_config.json")
+            if self.skeleton.can_generate():
+                self.skeleton.generation_config.to_json_file(draft / "generation_config.json")
         return draft / INDEX
 
 
+@dataclass
 class AdapterWriter(Writer):
     """peft reads one file, so the whole adapter is in memory."""
 
     replaces = ADAPTER_FILES
 
-    def __init__(
-        self, folder: Path, dtype: torch.dtype, world: World, weights: Sequence[Piece], adapter: Adapter
-    ) -> None:
-        super().__init__(folder, dtype, world)
-        self._adapter = adapter
-        self.shards = {ADAPTER_FILE: [piece for piece in weights if piece.weight.name in adapter.saved]}
+    adapter: Adapter
 
     def _in_file_form(self, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
         tensors = {piece.weight.name: value for piece, value in values.items()}
-        return self._adapter.in_peft_form(tensors, self._adapter.saved)
+        return self.adapter.in_peft_form(tensors, self.adapter.saved)
 
     def _describe(self, written: Mapping[str, Mapping[str, int]]) -> Path:
-        (self._draft / ADAPTER_CONFIG).write_text(json.dumps(self._adapter.config, indent=2))
+        (self._draft / ADAPTER_CONFIG).write_text(json.dumps(self.adapter.config, indent=2))
         return self._draft / ADAPTER_CONFIG

@@ -4,8 +4,8 @@ from torch import nn
 
 from sennit.core.weights import DTYPES, list_weights, skeleton_of
 from sennit.errors import ModelError
+from sennit.model import precision
 from sennit.model.lora import adopt
-from sennit.model.precision import mark_exceptions
 from sennit.model.structure import find_block_lists
 from sennit.options import Options
 
@@ -29,6 +29,13 @@ class Blueprint:
         if (options.recompute or options.compile) and not self.blocks:
             asked = "recompute" if options.recompute else "compile"
             raise ModelError(f"{asked}=True, but the model has no blocks. Keep its layers in an nn.ModuleList.")
-        mark_exceptions(self.model, self.weights, self.dtype)
+        for tensor in precision.exceptions(self.model, self.dtype) & self.by_tensor.keys():
+            weight = self.by_tensor[tensor]
+            weight.keep_in_fp32, weight.is_rounded_buffer = weight.is_parameter, not weight.is_parameter
         self.skeleton = skeleton_of(self.model)
         """The unmodified model, without values."""
+
+    def release_originals(self) -> None:
+        """The engine keeps the blueprint, which must not keep the unsharded tensors that the model came with."""
+        for by_original in (self.by_tensor, self.adoption.replaced, self.adoption.fresh):
+            by_original.clear()

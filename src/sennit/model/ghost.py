@@ -39,7 +39,9 @@ def ghost_of(skeleton: nn.Module, device: torch.device, dtype: torch.dtype = tor
     return ghost
 
 
-class _SkipProducts(TorchDispatchMode):
+class SkipProducts(TorchDispatchMode):
+    """Within it, matrix products and embeddings give zeros."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket not in PRODUCTS:
             return func(*args, **kwargs or {})
@@ -53,11 +55,6 @@ def _result_of(product: Any, likes: tuple[Any, ...]) -> torch.Tensor:
     return product(
         *(torch.empty(like[0], dtype=like[1], device="meta") if isinstance(like, tuple) else like for like in likes)
     )
-
-
-def skipping_products() -> TorchDispatchMode:
-    """Within it, matrix products and embeddings give zeros."""
-    return _SkipProducts()
 
 
 def example_inputs(model: nn.Module) -> dict[str, Any]:

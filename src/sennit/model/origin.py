@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from sennit.core.region import Region
 from sennit.core.weights import Source
 
 
 class Origin:
-    """Where an opened model's weights will come from. Wrapping or renaming its modules does not confuse it."""
+    """Where an opened model's weights will come from. It goes by module, so wrapping or renaming is safe."""
 
     def __init__(self, model: Any, files: Any, seeded: Source, dtype: torch.dtype, commit: str | None) -> None:
         """`files` is a `Source` that can say whether it has a name, or None."""
@@ -20,19 +19,13 @@ class Origin:
         self.commit = commit
         """Of a model from the Hub."""
         self._seeded = seeded
-        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def in_files(self, name: str) -> bool:
+        return self.files is not None and name in self.files
 
     def source(self, name: str) -> Source:
-        return self.files if self.files is not None and name in self.files else self._seeded
-
-    def read(self, name: str, region: Region, stored: torch.Tensor) -> None:
-        self.source(name).read(name, region, stored)
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self.source(name).dtype(name)
-
-    def shape(self, name: str) -> torch.Size | None:
-        return self._shapes.get(name)
+        return self.files if self.in_files(name) else self._seeded
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         twin = copy.copy(self)

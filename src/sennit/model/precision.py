@@ -6,7 +6,6 @@ import re
 import torch
 from torch import nn
 
-from sennit.core.weights import Weight
 from sennit.model.traits import SELECTION_BIASES, inner_stock_models
 
 
@@ -30,9 +29,3 @@ def exceptions(model: nn.Module, dtype: torch.dtype) -> set[torch.Tensor]:
                 buffers[name] for name, each in twin.named_buffers() if name in buffers and each.dtype == dtype
             )
     return found
-
-
-def mark_exceptions(model: nn.Module, weights: list[Weight], dtype: torch.dtype) -> None:
-    found = exceptions(model, dtype)
-    for weight in (weight for weight in weights if weight.installed in found):
-        weight.keep_in_fp32, weight.is_rounded_buffer = weight.is_parameter, not weight.is_parameter

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from sennit.core.randomness import seeded
 from sennit.core.region import Region
+from sennit.core.world import HOST
 from sennit.errors import ModelError
 
 
@@ -56,8 +58,7 @@ def _initialise(model: nn.Module, path: str, seed: int) -> None:
     """Runs the family's initialiser on a module and then on each one above it, which may refine its children."""
     parts = path.split(".") if path else []
     chain: list[Any] = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1)]
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(zlib.crc32(f"{seed} {path}".encode()))
+    with seeded(zlib.crc32(f"{seed} {path}".encode()), HOST):
         for depth in reversed(range(len(chain))):
             family = next(above for above in reversed(chain[: depth + 1]) if isinstance(above, PreTrainedModel))
             family._init_weights(chain[depth])

@@ -12,7 +12,7 @@ from sennit.moe.experts import ExpertList
 
 
 def find_block_lists(model: nn.Module) -> list[list[nn.Module]]:
-    """The outermost lists of layers. A block is the unit of recomputation and of ZeRO's gathering."""
+    """The outermost lists of layers. A block is the unit of activation checkpointing and of ZeRO's all-gather."""
     found: list[list[nn.Module]] = []
 
     def visit(module: nn.Module, name: str) -> None:

@@ -25,7 +25,10 @@ def inner_stock_models(model: nn.Module) -> list[Any]:
 
 
 def take_over_recomputation(model: nn.Module) -> bool:
-    """Turns transformers' own checkpointing off, and says if it was on. Its reentrant kind loses balance gradients."""
+    """Turns transformers' activation checkpointing off, and says if it was on.
+
+    Ours takes its place, because the reentrant kind loses the gradients of the balance terms.
+    """
     checkpointed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False) is True]
     for module in checkpointed:
         vars(module)["gradient_checkpointing"] = False

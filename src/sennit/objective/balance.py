@@ -7,7 +7,7 @@ import torch
 
 from sennit.core.weights import Weight
 from sennit.moe.counting import count_choices, switch_loss
-from sennit.objective.routing import Routing
+from sennit.objective.routing import Choices, Routing, Scores
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,12 @@ class LayerBalance:
     width = 2
 
     def sums(self, routing: Routing) -> list[torch.Tensor]:
-        terms = []
-        for scores, choices in zip(routing.scores, routing.choices(), strict=True):
-            terms.append(self.of_layer(scores.rows(), scores.to_probabilities(scores.rows()), *choices[1:3]))
+        terms = [self.of_layer(*layer) for layer in zip(routing.scores, routing.choices(), strict=True)]
         return [torch.stack([term, torch.ones_like(term)]) for term in terms]
 
-    def of_layer(
-        self, logits: torch.Tensor, probabilities: torch.Tensor, top_k_index: torch.Tensor, is_token: torch.Tensor
-    ) -> torch.Tensor:
-        return switch_loss(count_choices(top_k_index, is_token, logits.shape[1]), probabilities, is_token)
+    def of_layer(self, scores: Scores, choices: Choices) -> torch.Tensor:
+        counts = count_choices(choices.experts, choices.is_token, scores.logits.shape[-1])
+        return switch_loss(counts, scores.to_probabilities(scores.rows()), choices.is_token)
 
     def term(self, sums: torch.Tensor) -> torch.Tensor:
         return sums[0] / sums[1].clamp(min=1)
@@ -59,10 +56,9 @@ class LayerBalance:
 class ZLoss(LayerBalance):
     """The mean square of a token's log-sum-exp of router logits, averaged over the layers."""
 
-    def of_layer(
-        self, logits: torch.Tensor, probabilities: torch.Tensor, top_k_index: torch.Tensor, is_token: torch.Tensor
-    ) -> torch.Tensor:
-        return (logits.logsumexp(dim=1).square() * is_token).sum() / is_token.sum().clamp(min=1)
+    def of_layer(self, scores: Scores, choices: Choices) -> torch.Tensor:
+        squares = scores.rows().logsumexp(dim=1).square()
+        return (squares * choices.is_token).sum() / choices.is_token.sum().clamp(min=1)
 
 
 @dataclass(frozen=True)

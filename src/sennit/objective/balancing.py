@@ -28,14 +28,12 @@ class Balancing:
         experts = find_experts(model)
         self._layers = {module: count_experts(module) for module in experts.values()}
         self.own_layers = [module for module in model.modules() if isinstance(module, MoE)]
-        formula = family_balance(model) if options.balance == "model" else None
+        formula: PooledBalance | LayerBalance | None = family_balance(model) if options.balance == "model" else None
         weight = options.balance_weight
         if weight is None:
-            weight = traits.configured_balance_weight(model)
-        self.terms = [Term(formula, weight or 0.0, "aux_loss")] if formula else []
-        if options.balance == "layer":
-            given = options.balance_weight is not None
-            self.terms.append(Term(LayerBalance(), (weight or 0.0) if given else weight or DEFAULT_WEIGHT, "aux_loss"))
+            weight = traits.configured_balance_weight(model) or (DEFAULT_WEIGHT if options.balance == "layer" else 0.0)
+        formula = LayerBalance() if options.balance == "layer" else formula
+        self.terms = [Term(formula, weight, "aux_loss")] if formula else []
         self.has_balance_term = bool(self.terms)
         if options.z_weight:
             self.terms.append(Term(ZLoss(), options.z_weight, "z_loss"))
@@ -73,7 +71,7 @@ class Balancing:
         return RoutingWatch(list(self._layers), list(self._layers.values()), self._routers if self.terms else [])
 
     @contextmanager
-    def spoiling_own_terms(self) -> Iterator[None]:
+    def poisoning_aux_loss(self) -> Iterator[None]:
         """Within it a loss is NaN if the model, or its loss_fn, adds a layer's `aux_loss` to it."""
         with ExitStack() as hooks:
             for layer in self.own_layers:
@@ -116,8 +114,6 @@ def family_balance(model: nn.Module) -> PooledBalance | None:
     # The term has to be added up stage by stage, so the family's function serves only to check ours.
     logits, mask = torch.randn(2, 6, experts, generator=torch.Generator().manual_seed(0)), torch.arange(6) < 5
     ours = balance.term(torch.stack(balance.sums(Routing(mask, scores=list(map(Scores, logits))))).sum(dim=0))
-    if not traits.find_routers(stock) or not torch.allclose(
-        ours, formula(tuple(logits), experts, k, mask[None].long())
-    ):
+    if not traits.find_routers(stock) or not ours.allclose(formula(tuple(logits), experts, k, mask[None].long())):
         raise ModelError(f"{family.__name__} has a balance loss that Sennit cannot reproduce. Use balance='none'.")
     return balance

@@ -52,7 +52,7 @@ class Trials:
 
     def _look_for_own_term(self, row: Batch) -> None:
         """A model that adds its layers' `aux_loss` to its loss has a balance term, and so the default for one."""
-        with self._balancing.spoiling_own_terms():
+        with self._balancing.poisoning_aux_loss():
             if math.isnan(self._loss_of(self._cutter.cut(row, False, row, 1), evaluating=False)):
                 self._cutter.micro_batch = 1
         self._may_have_own_term = not self._blueprint.model.training

@@ -34,14 +34,14 @@ class Parallel:
             # Code before a stage's first block still runs, so the weights that it may read keep their shapes.
             is_read = plans.pipeline is not None and not plans.pipeline.is_in_blocks(weight)
             dtype = weight.type_in_pass(blueprint.dtype, master_dtype(weight, blueprint.dtype))
-            values = placeholder(
-                torch.empty(weight.region.shape if is_read else 0, dtype=dtype, device="meta"), world.device
-            )
+            like = torch.empty(weight.region.shape if is_read else 0, dtype=dtype, device="meta")
+            values = placeholder(like, world.device)
             weight.install(nn.Parameter(values, requires_grad=False) if weight.is_parameter else values)
 
         if plans.pipeline:
             blocks = plans.pipeline.running_on(self.groups.layout.stage(world.rank), model, blocks)
-        # A model of one's own may skip a block on some ranks. As one unit it stays safe, where the stage allows that.
+        # A model of one's own may skip a block on some ranks, and FSDP's collectives for that block would then hang.
+        # So below ZeRO 2, where it costs little memory, such a model is a single FSDP unit.
         dense_units = blocks if options.zero >= 2 or traits.inner_stock_models(model) else []
         self.root = Root(model)
         units = [*self.experts.units, *((unit, self.groups.along("dp")) for unit in (*dense_units, self.root))]

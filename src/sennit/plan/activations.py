@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from sennit.core.torch_private import tree_leaves
 from sennit.core.world import HOST
 from sennit.model.attention import use_portable_attention
-from sennit.model.ghost import example_inputs, ghost_of, skipping_products
+from sennit.model.ghost import SkipProducts, example_inputs, ghost_of
 from sennit.model.structure import find_experts
 from sennit.parallel.pipeline.blocks import Blocks
 from sennit.parallel.pipeline.probe import signature
@@ -29,7 +29,7 @@ class Kept:
     choices: int
     """The experts that a token goes to."""
     whole: float
-    """Bytes for one row, as the others are."""
+    """Bytes for one row, outside the modules that TP splits. The next two are also bytes for one row."""
     split: float
     """Inside the modules that TP splits."""
     widest: float
@@ -46,7 +46,7 @@ def measure(
     chunk = getattr(config, "chunk_size", None) or getattr(config, "mamba_chunk_size", None) or SHORT
     lengths = min(chunk, max(1, length // 3)) * np.arange(1, 4)
     meter, attention = _Meter(ghost, blocks, split), _FusedAttention() if device == "cuda" else nullcontext()
-    with torch.enable_grad(), torch.random.fork_rng(devices=[]), skipping_products(), attention:
+    with torch.enable_grad(), torch.random.fork_rng(devices=[]), SkipProducts(), attention:
         runs = [meter.run(int(each)) for each in lengths]
     # Attention that is not fused keeps scores that grow with the square of the length.
     blend = np.linalg.solve(np.vander(lengths.astype(float), 3).T, [length**2, length, 1])

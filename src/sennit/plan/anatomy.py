@@ -33,7 +33,7 @@ class ExpertShape(NamedTuple):
 
 
 @dataclass(eq=False)
-class Piece:
+class ModelPiece:
     """Blocks that are alike are one object, so that what is worked out for one serves all."""
 
     weights: list[Weight]
@@ -58,7 +58,7 @@ class Anatomy:
         self._experts = ExpertPlan(blueprint, replace(options, ep=1, tp=1))
         experts = self._experts.layers
         self.most_ep = min((len(layer.down_proj) for layer in experts.values()), default=1)
-        self.words, self.hidden = model.get_input_embeddings().weight.shape
+        self.vocab_size, self.hidden = model.get_input_embeddings().weight.shape
         # A search asks the same many times.
         self.tensor_plan = cache(lambda tp: TensorPlan(blueprint, tp, None, trials=False))
         self._ranks, self._kinds, self._groups = cache(self._find_ranks), cache(self._find_kinds), cache(Groups)
@@ -72,30 +72,30 @@ class Anatomy:
             kept = measure(model, listed, roots, task.seq_len, self.dtype, task.device)
         except Exception as error:  # The model's own code can raise anything.
             raise ModelError(f"{type(model).__name__} does not run on token ids alone ({error!r}).") from error
-        self._kept_outside, alike = kept.pop(OUTSIDE), dict[Any, Piece]()
-        self.blocks: list[Piece] = []
+        self._kept_outside, alike = kept.pop(OUTSIDE), dict[Any, ModelPiece]()
+        self.blocks: list[ModelPiece] = []
         taken: set[Weight] = set()
         for path, its_kept in kept.items():
             own = weights_in(model.get_submodule(path), weights)
             taken.update(own)
             layer: Any = next((layer for inner, layer in experts.items() if is_within(inner, path)), None)
             shape = None if layer is None else _shape_of(layer, its_kept.choices)
-            piece = Piece(own, its_kept, shape, sum(is_within(root, path) for root in roots))
+            piece = ModelPiece(own, its_kept, shape, sum(is_within(root, path) for root in roots))
             kind = its_kept, *((weight.name.removeprefix(path), weight.shape, weight.trainable) for weight in own)
             self.blocks.append(alike.setdefault(kind, piece))
         first = min(map(weights.index, self.blocks[0].weights), default=0) if self.blocks else 0
         self._before = [weight for weight in weights[:first] if weight not in taken and len(weight.names) == 1]
         self._after = [weight for weight in weights if weight not in taken and weight not in self._before]
 
-    def ranks(self, options: Options) -> list[list[Piece]]:
+    def ranks(self, options: Options) -> list[list[ModelPiece]]:
         """The pieces on each rank of a pipeline."""
         return self._ranks(_pipeline_options(options))
 
-    def kinds_of_ranks(self, options: Options) -> dict[int, Counter[Piece]]:
+    def kinds_of_ranks(self, options: Options) -> dict[int, Counter[ModelPiece]]:
         """Of ranks that hold the same, the earliest, which has the most micro-batches waiting."""
         return self._kinds(_pipeline_options(options))
 
-    def parts(self, piece: Piece, layout: Layout, zero: int) -> list[Weight]:
+    def parts(self, piece: ModelPiece, layout: Layout, zero: int) -> list[Weight]:
         """The records that the engine would make on the first rank of a stage, which has the most of everything."""
         weights = [replace(weight, summed_over=[]) for weight in piece.weights]
         Plans(None, self._experts, self.tensor_plan(layout.tp), ZeroPlan(zero)).shard(weights, self._groups(layout, 0))
@@ -108,12 +108,12 @@ class Anatomy:
         if options.pp > 1:
             self._rehearse(self._pipeline_plan(_pipeline_options(options)))
 
-    def _find_ranks(self, options: Options) -> list[list[Piece]]:
+    def _find_ranks(self, options: Options) -> list[list[ModelPiece]]:
         plan, ranks = self._pipeline_plan(options) if options.pp > 1 else None, []
         stages = plan.cut.stages if plan else [range(len(self.blocks))]
         for rank in range(options.pp):
             before, after = (
-                [w for w in some if not plan or rank in plan.holders(w.name)] for some in (self._before, self._after)
+                [w for w in some if not plan or rank in plan.holders[w.name]] for some in (self._before, self._after)
             )
             blocks = [self.blocks[place] for stage in stages[rank :: options.pp] for place in stage]
             if rank == options.pp - 1:
@@ -122,12 +122,13 @@ class Anatomy:
                 ranks.append([self._outside(*before, *after), *blocks])
         return [[piece for piece in pieces if piece.weights or piece.is_block or piece.has_loss] for pieces in ranks]
 
-    def _find_kinds(self, options: Options) -> dict[int, Counter[Piece]]:
+    def _find_kinds(self, options: Options) -> dict[int, Counter[ModelPiece]]:
         return {self._ranks(options).index(pieces): Counter(pieces) for pieces in self._ranks(options)}
 
-    def _piece_outside(self, *weights: Weight, has_loss: bool = False) -> Piece:
+    def _piece_outside(self, *weights: Weight, has_loss: bool = False) -> ModelPiece:
+        """What lies before or after the blocks."""
         kept = self._kept_outside if has_loss else Kept(0, 0, 0, 0)
-        return Piece(list(weights), kept, is_block=False, has_loss=has_loss)
+        return ModelPiece(list(weights), kept, is_block=False, has_loss=has_loss)
 
     @cached_property
     def _survey(self) -> Survey:

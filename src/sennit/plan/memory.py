@@ -10,7 +10,7 @@ from sennit.core.layout import Layout
 from sennit.kernels.loss import chunk_length
 from sennit.options import Options
 from sennit.parallel.zero.plan import master_dtype
-from sennit.plan.anatomy import Anatomy, ExpertShape, Piece
+from sennit.plan.anatomy import Anatomy, ExpertShape, ModelPiece
 from sennit.plan.workload import Workload
 
 ROUTE_BYTES = 28
@@ -42,13 +42,13 @@ class Holding(NamedTuple):
     whole_expert_gradients: int = 0
     reduced_gradients: int = 0
     local_gradients: int = 0
-    lasting_gradients: int = 0
-    """Those that the expert kernel writes into a buffer that is never freed."""
+    main_gradients: int = 0
+    """Main gradients: the expert kernel adds into them, and they are never freed."""
 
     @property
     def state(self) -> int:
         """After the last backward."""
-        return self.stored + self.moments + self.reduced_gradients + self.local_gradients + self.lasting_gradients
+        return self.stored + self.moments + self.reduced_gradients + self.local_gradients + self.main_gradients
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class PlannedStep:
     def hidden_bytes(self) -> int:
         return self.tokens * self.anatomy.hidden * self.anatomy.dtype.itemsize
 
-    def holding(self, piece: Piece) -> Holding:
+    def holding(self, piece: ModelPiece) -> Holding:
         key = self.layout, self.options.zero
         if key not in piece.found:
             piece.found[key] = Holding(**self._count(piece))
@@ -90,7 +90,7 @@ class PlannedStep:
             missed *= max(0, experts.number - held - taken) / max(1, experts.number - taken)
         return sent * (1 - missed), sent * experts.choices * held / experts.number
 
-    def _count(self, piece: Piece) -> Counter[str]:
+    def _count(self, piece: ModelPiece) -> Counter[str]:
         total, zero, dtype = Counter[str](), self.options.zero, self.anatomy.dtype
         for weight in self.anatomy.parts(piece, self.layout, zero):
             size, master, trains = weight.region.shape.numel(), master_dtype(weight, dtype), weight.trainable
@@ -106,13 +106,13 @@ class PlannedStep:
             else:
                 has_copy = weight.type_in_pass(dtype, master) != master
                 total["stored"] += size * dtype.itemsize * has_copy
-                total["lasting_gradients" if is_expert else "local_gradients"] += 4 * size * trains
+                total["main_gradients" if is_expert else "local_gradients"] += 4 * size * trains
             total["stored"] += size * master.itemsize
             total["moments"] += 8 * size * trains
         return total
 
 
-def peak(step: PlannedStep, pieces: list[Piece], stage: int) -> Memory:
+def peak(step: PlannedStep, pieces: list[ModelPiece], stage: int) -> Memory:
     options = step.options
     in_flight = {"gpipe": step.passes, "interleaved": options.pp + options.pp // 2 - stage}
     waiting = min(step.passes, in_flight.get(options.schedule if options.pp > 1 else "", options.pp - stage))
@@ -124,7 +124,7 @@ def peak(step: PlannedStep, pieces: list[Piece], stage: int) -> Memory:
 
 
 def _walk(
-    step: PlannedStep, pieces: list[Piece], stage: int, has_gradients: bool, is_last: bool, waiting: int
+    step: PlannedStep, pieces: list[ModelPiece], stage: int, has_gradients: bool, is_last: bool, waiting: int
 ) -> Iterator[tuple[float, ...]]:
     """`waiting` micro-batches, this one among them, have been through forward."""
     zero, holdings = step.options.zero, [step.holding(piece) for piece in pieces]
@@ -135,7 +135,7 @@ def _walk(
 
     weights = total.stored + (root.gathered if zero == 3 else total.gathered)
     earlier = total.local_gradients + (total.reduced_gradients if zero >= 2 else total.whole_gradients)
-    gradients = total.lasting_gradients + earlier * has_gradients
+    gradients = total.main_gradients + earlier * has_gradients
     activations = waiting * sum(costs[piece][0] for piece in pieces)
     # A schedule has a buffer for every micro-batch that it will receive, in each direction.
     buffers = step.passes * step.hidden_bytes * ((stage > 0) + (stage < step.options.pp - 1))
@@ -166,7 +166,7 @@ def _walk(
         yield weights, gradients + root.reduced_gradients, total.moments, activations, buffers + root.whole_gradients
 
 
-def _activations(step: PlannedStep, piece: Piece) -> tuple[float, float]:
+def _activations(step: PlannedStep, piece: ModelPiece) -> tuple[float, float]:
     """What one micro-batch keeps in this piece, and what its backward needs on top."""
     size, tp = step.anatomy.dtype.itemsize, step.layout.tp
     kept, working = step.rows * (piece.kept.whole + piece.kept.split / tp), 2 * step.rows * piece.kept.widest / tp
@@ -177,9 +177,8 @@ def _activations(step: PlannedStep, piece: Piece) -> tuple[float, float]:
         kept, working = kept + head, working + head * size / 4 * (size < 4)
     if (experts := piece.experts) is not None:
         rows, choices = step.expert_rows(experts)
-        kept += rows * experts.hidden * size * (step.layout.ep * tp > 1) + choices * (
-            experts.first * size + ROUTE_BYTES
-        )
+        dispatched = rows * experts.hidden * size * (step.layout.ep * tp > 1)
+        kept += dispatched + choices * (experts.first * size + ROUTE_BYTES)
         # The CPU path takes one expert at a time. The grouped path gathers all rows at once.
         grouped = choices * (3 * experts.hidden + 2 * experts.first) * size * (step.task.device == "cuda")
         working = max(working, rows * experts.hidden * (size + 4) + grouped)
@@ -188,6 +187,6 @@ def _activations(step: PlannedStep, piece: Piece) -> tuple[float, float]:
 
 def _loss_bytes(step: PlannedStep) -> float:
     """The logits of one chunk, in fp32 and in the type of the pass."""
-    anatomy, words = step.anatomy, -(-step.anatomy.words // step.layout.tp)
-    chunk = min(step.tokens, chunk_length(anatomy.words, anatomy.hidden))
-    return chunk * words * (4 + anatomy.dtype.itemsize * (step.tokens > chunk or anatomy.dtype.itemsize < 4))
+    anatomy, shard = step.anatomy, -(-step.anatomy.vocab_size // step.layout.tp)
+    chunk = min(step.tokens, chunk_length(anatomy.vocab_size, anatomy.hidden))
+    return chunk * shard * (4 + anatomy.dtype.itemsize * (step.tokens > chunk or anatomy.dtype.itemsize < 4))

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sennit.core.layout import Layout
-from sennit.plan.anatomy import Piece
+from sennit.plan.anatomy import ModelPiece
 from sennit.plan.memory import PlannedStep
 
 
@@ -34,7 +34,7 @@ def costs(step: PlannedStep) -> list[Cost]:
     return [Cost(*map(sum, zip(pipeline, *pieces, strict=True))) for pieces in parts]
 
 
-def _piece_cost(step: PlannedStep, piece: Piece) -> Cost:
+def _piece_cost(step: PlannedStep, piece: ModelPiece) -> Cost:
     # AdamW reads and writes about four times the bytes of its moments.
     update = 4 * step.holding(piece).moments / (step.task.speeds.memory * 1e9)
     sent = (_sending(step, axis, *sizes) for axis, sizes in _traffic(step, piece).items() if any(sizes))
@@ -48,7 +48,7 @@ def _sending(step: PlannedStep, axis: str, in_each_pass: float, once: float) -> 
     return Cost(total * (1 - share), total * share, in_passes * seconds_a_byte, once * seconds_a_byte)
 
 
-def _compute_seconds(step: PlannedStep, piece: Piece) -> float:
+def _compute_seconds(step: PlannedStep, piece: ModelPiece) -> float:
     anatomy, speeds, layout = step.anatomy, step.task.speeds, step.layout
     key, forwards = ("products", layout.tp, layout.ep), 2 if step.options.recompute and piece.is_block else 1
     if key not in piece.found:
@@ -67,17 +67,18 @@ def _compute_seconds(step: PlannedStep, piece: Piece) -> float:
     return max(operations / (speeds.tflops * 1e12) + moved / (speeds.memory * 1e9), speeds.least_block_seconds)
 
 
-def _traffic(step: PlannedStep, piece: Piece) -> dict[str, tuple[float, float]]:
+def _traffic(step: PlannedStep, piece: ModelPiece) -> dict[str, tuple[float, float]]:
     """The bytes sent along each axis: in each pass, and once in a step."""
     layout, zero, holding = step.layout, step.options.zero, step.holding(piece)
-    trips = 3 if step.options.recompute and piece.is_block else 2
-    # A sum sends twice what a gather does. The embedding and the head each have one.
-    summed = 2 * step.hidden_bytes * (trips * piece.split_modules if piece.is_block else 1)
+    # Forward and backward each communicate, and so does the second forward of activation checkpointing.
+    runs = 3 if step.options.recompute and piece.is_block else 2
+    # An all-reduce sends twice what an all-gather does. The embedding and the head each have one.
+    summed = 2 * step.hidden_bytes * (runs * piece.split_modules if piece.is_block else 1)
     moved: dict[str, tuple[float, float]] = {"tp": (summed, 0)}
     if piece.experts is not None:
         row_bytes = piece.experts.hidden * step.anatomy.dtype.itemsize
-        moved["tp"] = summed + trips * step.tokens * row_bytes, 0
-        moved["ep"] = 2 * trips * step.expert_rows(piece.experts)[0] * row_bytes, 0
+        moved["tp"] = summed + runs * step.tokens * row_bytes, 0
+        moved["ep"] = 2 * runs * step.expert_rows(piece.experts)[0] * row_bytes, 0
     for axis, gathered, gradients in (
         ("replica", holding.gathered_experts, holding.whole_expert_gradients),
         ("dp", holding.gathered - holding.gathered_experts, holding.whole_gradients - holding.whole_expert_gradients),
@@ -91,7 +92,7 @@ def _traffic(step: PlannedStep, piece: Piece) -> dict[str, tuple[float, float]]:
 
 @lru_cache(4096)
 def _share_between_hosts(layout: Layout, axis: str, ranks_per_host: int) -> float:
-    """Tokens go straight to each rank. Sums and gathers go round a ring, which leaves each host once."""
+    """An all-to-all goes straight to each rank. Other collectives go round a ring, which leaves each host once."""
     group = layout.groups(axis)[-1]
     hosts = [rank // ranks_per_host for rank in group]
     if len(set(hosts)) == 1:

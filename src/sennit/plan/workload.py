@@ -18,7 +18,7 @@ class Speeds:
 
     tflops: float
     memory: float
-    """In GB/s, as the next two are."""
+    """Memory bandwidth in GB/s. `link` is the bandwidth inside a host, and `network` that between hosts."""
     link: float
     network: float
     least_block_seconds: float

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,7 @@ class Metrics:
         self._board = None
         with file.open("a+b") as lines:
             lines.seek(0)
-            kept = 0
-            for line in lines:
-                if not _is_up_to(line, done):
-                    break
-                kept += len(line)
-            lines.truncate(kept)
+            lines.truncate(sum(map(len, takewhile(lambda line: _is_up_to(line, done), lines))))
         if tensorboard is not None:
             from torch.utils.tensorboard import SummaryWriter
 

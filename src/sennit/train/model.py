@@ -9,7 +9,7 @@ from sennit.errors import ModelError, OptionError
 from sennit.files.opening import has_vocabulary, open_model
 from sennit.model.lora import add_lora
 from sennit.model.origin import find_origins
-from sennit.train.settings import Settings
+from sennit.train.settings import Settings, parse_overrides
 
 
 def open_trainable_model(settings: Settings) -> Any:
@@ -20,7 +20,7 @@ def open_trainable_model(settings: Settings) -> Any:
         revision=settings.revision,
         attn_implementation=settings.attn_implementation,
         trust_remote_code=settings.trust_remote_code,
-        **settings.config_overrides(),
+        **parse_overrides(settings.override),
     )
     require_trainable(model, settings.model, settings.seq_len)
     if settings.trainable is not None:
@@ -54,7 +54,7 @@ def with_adapters(model: Any, settings: Settings) -> Any:
 def _freeze_all_but(model: Any, pattern: str) -> None:
     # A tied weight trains if any of its names matches.
     named = dict(model.named_parameters(remove_duplicate=False))
-    chosen = {id(parameter) for name, parameter in named.items() if re.search(pattern, name)}
+    chosen = {parameter for name, parameter in named.items() if re.search(pattern, name)}
     if not chosen:
         names = list(named)
         raise OptionError(
@@ -62,7 +62,7 @@ def _freeze_all_but(model: Any, pattern: str) -> None:
             f"and {names[-1]}."
         )
     for parameter in model.parameters():
-        parameter.requires_grad_(id(parameter) in chosen)
+        parameter.requires_grad_(parameter in chosen)
 
 
 def open_tokenizer(settings: Settings, model: Any) -> Any:

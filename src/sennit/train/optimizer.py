@@ -8,14 +8,13 @@ from sennit.train.settings import Settings
 
 
 def build_optimizer(model: torch.nn.Module, settings: Settings) -> torch.optim.AdamW:
-    decayed: list[torch.nn.Parameter] = []
-    undecayed: list[torch.nn.Parameter] = []
+    groups: dict[bool, list[torch.nn.Parameter]] = {True: [], False: []}  # By whether they decay.
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             # Stacked experts have biases of two dimensions.
-            (undecayed if parameter.ndim < 2 or name.endswith("bias") else decayed).append(parameter)
-    groups = [{"params": decayed, "decays": True}, {"params": undecayed, "decays": False}]
-    return torch.optim.AdamW([group for group in groups if group["params"]], lr=settings.lr, fused=True)
+            groups[parameter.ndim > 1 and not name.endswith("bias")].append(parameter)
+    filled = [{"params": parameters, "decays": decays} for decays, parameters in groups.items() if parameters]
+    return torch.optim.AdamW(filled, lr=settings.lr, fused=True)
 
 
 def set_rates(optimizer: torch.optim.Optimizer, lr: float, weight_decay: float) -> None:

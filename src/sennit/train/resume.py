@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sennit.errors import OptionError, StorageError
-from sennit.train.settings import Job, Settings
+from sennit.train.settings import Job, Settings, parse_overrides
 
 DEFAULT_STEPS = 100
 # The options that change the result. All others may change freely from one start to the next.
@@ -41,7 +41,7 @@ class Position:
 
 
 def identify(job: Job, data_fingerprint: str) -> dict[str, Any]:
-    values = job.values() | {"override": job.settings.config_overrides()}
+    values = job.values() | {"override": parse_overrides(job.settings.override)}
     return {key: values[key] for key in RECIPE} | {"model": _identify_model(job.settings), "data": data_fingerprint}
 
 

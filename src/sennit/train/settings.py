@@ -115,10 +115,7 @@ class Settings:
             re.compile(self.trainable or "")
         except re.error as error:
             raise OptionError(f"trainable='{self.trainable}' is not a regular expression: {error}.") from None
-        self.config_overrides()
-
-    def config_overrides(self) -> dict[str, Any]:
-        return parse_overrides(self.override)
+        parse_overrides(self.override)
 
 
 def parse_overrides(items: Sequence[str]) -> dict[str, Any]:

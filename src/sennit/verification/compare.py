@@ -14,7 +14,7 @@ from sennit.core.weights import DTYPES, Weight
 from sennit.core.world import World
 from sennit.engine import Engine, parallelize
 from sennit.errors import ModelError, SennitError
-from sennit.files.gather import Gatherer, Piece
+from sennit.files.gather import Gatherer, Piece, masters
 from sennit.model.structure import find_experts
 from sennit.objective.batch import Batch
 from sennit.objective.task import Task
@@ -92,7 +92,7 @@ def _exact_rows(engine: Engine, alone: Alone | None, steps: list[Case], world: W
         if alone:
             alone.update()
     floats = [weight for weight in engine._step.blueprint.weights if weight.dtype.is_floating_point]
-    last = _stored_gaps(floats, {w: w.master for w in floats if w.held}, alone.weights() if alone else None, world)
+    last = _stored_gaps(floats, masters(floats), alone.weights() if alone else None, world)
     return [*rows, worst("weights", "last step", last)]
 
 
@@ -107,7 +107,7 @@ def _rounded_verdict(trial: Trial, engine: Engine, alone: Alone | None, steps: l
     with pinned_choices(engine.model, *(each.model for each in (alone, rounded) if each)):
         for step in steps:
             gaps, numbers = _step(engine, alone, step, world)
-            gatherer = Gatherer(parameters, {weight: weight.master for weight in parameters if weight.held}, world)
+            gatherer = Gatherer(parameters, masters(parameters), world)
             after: Any = {weight.name: gatherer.fetch(Piece(weight, torch.float32), 0) for weight in parameters}
             if alone is None or rounded is None:
                 continue
@@ -209,9 +209,7 @@ def _stored_gaps(
     """Each rank compares all that it stores, so that a copy which has drifted from its owner shows too."""
     squares, sizes = torch.zeros(2, len(weights), dtype=torch.float64), []
     for place, weight in enumerate(weights):
-        whole = (
-            torch.empty(weight.shape) if wholes is None else wholes[weight.name].to("cpu", torch.float32).contiguous()
-        )
+        whole = torch.empty(weight.shape) if wholes is None else wholes[weight.name].cpu().float().contiguous()
         sizes.append(float(world.control.broadcast(whole).double().norm()))
         if weight in parts:
             expected = torch.empty(weight.region.shape)

@@ -9,8 +9,8 @@ import reference
 import sennit
 from families import VOCABULARY, ragged_batch
 from harness import on_ranks
+from installed_families import sample_config
 from parity import record
-from sennit.model.families import sample_config
 from sennit.model.shrink import seeded_model, shrink
 
 RARE, SKIP = 0, 1

@@ -23,6 +23,7 @@ from sennit.core.world import World, start_process_group
 from sennit.engine import parallelize
 from sennit.errors import ModelError, OptionError
 from sennit.model.blueprint import LAID_OUT
+from sennit.model.patches import Patch, remove_patch
 
 log = logging.getLogger("sennit")
 
@@ -95,7 +96,8 @@ def initialize(
     for module in model.modules():
         originals |= {(module, name): each for name, each in own_parameters(module).items()}
         if isinstance(module, Experts) and not vars(model).get(LAID_OUT):
-            module.disconnect()
+            # Undoes `set_deepspeed_parallelism`: the engine gives the layer its own dispatch.
+            remove_patch(module.deepspeed_experts, Patch.SHARDING)
     stage = settings["zero_optimization.stage"]
     engine = parallelize(
         model,

@@ -94,12 +94,10 @@ def find_damage(path: Path, rank: int, ranks: int) -> str | None:
             )
         for name, expected in sorted(manifest["files"].items())[rank::ranks]:
             (found,) = describe([path / Path(name).name]).values()
+            if found[0] != expected[0]:
+                return f"{name} has {found[0]} bytes, not {expected[0]}"
             if found != expected:
-                return (
-                    f"{name} has {found[0]} bytes, not {expected[0]}"
-                    if found[0] != expected[0]
-                    else f"{name} has changed"
-                )
+                return f"{name} has changed"
     except OSError as error:
         return f"{Path(error.filename or '').name}: {error.strerror}"
     except (ValueError, KeyError, TypeError, AttributeError, IndexError):

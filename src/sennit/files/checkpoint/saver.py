@@ -30,25 +30,17 @@ class Saver:
     def __init__(
         self, blueprint: Blueprint, parallel: Parallel, updater: Updater, rebalancer: Rebalancer, randomness: Randomness
     ) -> None:
-        self._blueprint, self._weights, self._world, self._storage = (
-            blueprint,
-            blueprint.weights,
-            parallel.world,
-            parallel.storage,
-        )
-        self._updater, self._optimizer, self._rebalancer, self._randomness = (
-            updater,
-            updater.optimizer,
-            rebalancer,
-            randomness,
-        )
+        self._blueprint, self._weights = blueprint, blueprint.weights
+        self._world, self._storage = parallel.world, parallel.storage
+        self._updater, self._optimizer = updater, updater.optimizer
+        self._rebalancer, self._randomness = rebalancer, randomness
         self._pending: Future[None] | None = None
-        self._aside: World | None = None
+        self._writer_world: World | None = None
 
     def save(self, folder: Path, extra: Mapping[str, Any], keep: int | None, background: bool) -> Path:
         self.wait()
         world, (tensors, values) = self._world, self._tensors()
-        values = {name: value for each in world.gather_objects(values) for name, value in each.items()}
+        values = world.gather_dicts(values)
         members = self._members()
         with world.together():
             state = encode(self._state(values, members, extra))
@@ -57,12 +49,12 @@ class Saver:
         if not background:
             write_checkpoint(path, tensors, state, keep, world)
             return path
-        if self._aside is None:
+        if self._writer_world is None:
             # The writing thread's messages must not mix with those of the steps that go on meanwhile.
-            self._aside = world.for_another_thread()
+            self._writer_world = world.for_another_thread()
         copies = {key: part._replace(stored=part.stored.detach().to("cpu", copy=True)) for key, part in tensors.items()}
         thread = ThreadPoolExecutor(1)
-        self._pending = thread.submit(write_checkpoint, path, copies, state, keep, self._aside)
+        self._pending = thread.submit(write_checkpoint, path, copies, state, keep, self._writer_world)
         thread.shutdown(wait=False)
         return path
 
@@ -80,7 +72,8 @@ class Saver:
             settings = self._saved_settings(state["optimizer"], members) if with_optimizer else []
             reader = PartReader(path)
         if with_optimizer:
-            # The order of sums follows the placement, so an exact resume needs it. Moments that stay need theirs.
+            # The order of sums follows the experts' placement, so an exact resume needs the saved one. Without
+            # `with_optimizer` the placement stays, because the optimizer state that is kept is laid out by it.
             self._rebalancer.restore(state.get("placement"))
         with self._world.together():
             held = [weight for weight in self._weights if weight.held]
@@ -89,7 +82,12 @@ class Saver:
                 tensors |= self._make_room(reader, state["optimizer"]["values"], held)
             reader.fill(tensors)
         if with_optimizer:
-            self._restore(state, settings)
+            for group, saved in zip(self._optimizer.param_groups, settings, strict=True):
+                group.update(saved)
+            self._updater.steps = state["steps"]
+            self._randomness.seed, self._randomness.rounds = state["random"]
+            if state["loss_scale"] and (scale := self._updater.scale).growth_interval:
+                scale.value, scale.good_steps = state["loss_scale"]
         self._storage.clear_gradients()
         self._storage.refresh()
         return state["extra"]
@@ -173,14 +171,6 @@ class Saver:
             value = states[weight.master][key] = torch.empty(shape, dtype=like.dtype, device=device)
             tensors[stored_key] = _like_master(weight, value) if is_cut else Part.whole(value)
         return tensors
-
-    def _restore(self, state: Mapping[str, Any], settings: list[dict[str, Any]]) -> None:
-        updater, randomness = self._updater, self._randomness
-        for group, saved in zip(self._optimizer.param_groups, settings, strict=True):
-            group.update(saved)
-        updater.steps, (randomness.seed, randomness.rounds) = state["steps"], state["random"]
-        if state["loss_scale"] and updater.scale.growth_interval:
-            updater.scale.value, updater.scale.good_steps = state["loss_scale"]
 
 
 def _like_master(weight: Weight, tensor: torch.Tensor) -> Part:

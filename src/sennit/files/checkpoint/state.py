@@ -45,7 +45,7 @@ def write_checkpoint(path: Path, parts: Mapping[str, Part], state: bytes, keep: 
                 folders.write_durably(draft / STATE, state)
                 mine += [draft / STATE, draft / ".metadata"]
             files = folders.describe(mine)
-        files = {name: facts for each in world.gather_objects(files) for name, facts in each.items()}
+        files = world.gather_dicts(files)
         with world.together():
             if world.rank == 0:
                 folders.commit(path, files)
@@ -62,7 +62,7 @@ def _keep_newest(folder: Path, keep: int, world: World) -> None:
     _just_written, *older = world.gather_objects(folders.list_checkpoints(folder) if world.rank == 0 else None)[0]
     wanted = keep - 1
     while 0 < wanted < len(older):
-        with suppress(StorageError):  # Nor does one of a newer format count.
+        with suppress(StorageError):  # A checkpoint of a newer format does not count either.
             wanted -= _find_damage(older.pop(0), world) is None
     with world.together():
         for path in older if world.rank == 0 and not wanted else ():

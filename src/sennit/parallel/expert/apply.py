@@ -21,7 +21,7 @@ class ExpertParallel:
         self.units: list[tuple[nn.Module, Group]] = []
         """Each layer, and the ranks that hold the same experts of it."""
         self.built_here: set[Weight] = set()
-        """Those whose first values no rank but their replicas has."""
+        """Experts that the model built on this rank alone, as DeepSpeed's layer does. Rank 0 has no values for them."""
         self.main_grads: list[MainGrad] = []
         self.stacks: dict[ShardedStacks, dict[str, Weight]] = {}
         """For each layer of stacked experts, the weights that have a row for each expert, by their names in it."""
@@ -38,7 +38,7 @@ class ExpertParallel:
                 self._name_all_experts(layer, path, weights)
 
     def attach_main_grad(self, weight: Weight) -> MainGrad | None:
-        """Has the kernel write this weight's gradient straight into a sum that lasts, if it is a stack of its own."""
+        """Gives an untied stack of experts a main gradient: an fp32 buffer that the kernel accumulates into."""
         for layer, stacks in self.stacks.items() if weight.is_expert and len(weight.slots) == 1 else ():
             for name in (name for name in layer.stacked.kernel_names if stacks[name] is weight):
                 self.main_grads.append(layer.stacked.main_grads.setdefault(name, MainGrad(weight.master)))

@@ -33,9 +33,6 @@ class Placement:
     def even(cls, experts: int, ranks: int) -> "Placement":
         return cls([even_share(experts, ranks, rank) for rank in range(ranks)])
 
-    def runs(self, rank: int) -> list[range]:
-        return [range(expert, expert + 1) for expert in self.held[rank]]
-
     def by_rank(self, load: Sequence[int]) -> tuple[int, ...]:
         """Each rank's sum of its experts' `load`."""
         return tuple(sum(load[expert] for expert in experts) for experts in self.held)

@@ -56,7 +56,7 @@ class Rebalancer:
         return {"held": held, "recent": self._recent} if self._every else None
 
     def restore(self, state: Mapping[str, Any] | None) -> None:
-        """Moves no values, so all weights and moments must be read afterwards."""
+        """Changes only the records of who holds what. The caller then loads the weights and the optimizer state."""
         if not self._every or state is None:
             return
         self._recent = state["recent"]
@@ -68,7 +68,7 @@ class Rebalancer:
         return [weight for weight in self._stacks[layer].values() if weight.held]
 
     def _adopt(self, layer: ShardedExperts, placement: Placement) -> None:
-        runs = placement.runs(layer.group.index)
+        runs = [range(expert, expert + 1) for expert in placement.held[layer.group.index]]
         for weight in self._held(layer):
             weight.region = Region.whole(weight.shape).keep(0, *runs).keep(0, _stored_slots(weight, layer))
         layer.placement = placement
@@ -78,12 +78,12 @@ class Rebalancer:
         ends = self._stage.all_gather(torch.tensor([slots.start, slots.stop], device=master.device)).tolist()
         leaving: list[list[int]] = [[] for _ in ends]
         arriving: list[list[int]] = [[] for _ in ends]
-        for (sender, old), (receiver, new) in _journeys(layer.placement, placement, [range(*each) for each in ends]):
+        for (sender, old), (receiver, new) in _transfers(layer.placement, placement, [range(*each) for each in ends]):
             if sender == me:
                 leaving[receiver].append(old)
             if receiver == me:
                 arriving[sender].append(new)
-        _exchange([master, *self._moments_of(master)], leaving, arriving, self._stage)
+        _all_to_all_rows([master, *self._moments_of(master)], leaving, arriving, self._stage)
 
 
 def _stored_slots(weight: Weight, layer: ShardedExperts) -> range:
@@ -93,13 +93,13 @@ def _stored_slots(weight: Weight, layer: ShardedExperts) -> range:
     return range(first, first + len(stored))
 
 
-Home = tuple[int, int]
+Location = tuple[int, int]
 """A rank of the stage, and a row of its master."""
 
 
-def _journeys(old: Placement, new: Placement, slots: Sequence[range]) -> list[tuple[Home, Home]]:
+def _transfers(old: Placement, new: Placement, slots: Sequence[range]) -> list[tuple[Location, Location]]:
     """From where to where each stored copy of a moving expert goes. `slots` has what each rank of the stage stores."""
-    ep, journeys = len(old.held), []
+    ep, transfers = len(old.held), []
     for receiver, stored in enumerate(slots):
         replica, rank = divmod(receiver, ep)
         for row, slot in enumerate(stored):
@@ -107,12 +107,14 @@ def _journeys(old: Placement, new: Placement, slots: Sequence[range]) -> list[tu
                 old_rank, old_slot = old.homes[expert]
                 candidates = (replica * ep + old_rank, *range(old_rank, len(slots), ep))
                 sender = next(each for each in candidates if old_slot in slots[each])
-                journeys.append(((sender, slots[sender].index(old_slot)), (receiver, row)))
-    return journeys
+                transfers.append(((sender, slots[sender].index(old_slot)), (receiver, row)))
+    return transfers
 
 
 @torch.no_grad()
-def _exchange(tensors: list[torch.Tensor], leaving: list[list[int]], arriving: list[list[int]], group: Group) -> None:
+def _all_to_all_rows(
+    tensors: list[torch.Tensor], leaving: list[list[int]], arriving: list[list[int]], group: Group
+) -> None:
     """Sends these rows of all `tensors` to each rank, and overwrites those with what comes from each.
 
     It is one message of bytes, because a rank with an empty shard has no moments, and cannot know how many others have.

@@ -1,7 +1,6 @@
 """Takes a rank's micro-batches through its stages of a pipeline."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from sennit.model.blueprint import Blueprint
 from sennit.parallel.pipeline.blocks import Blocks
 from sennit.parallel.pipeline.plan import PipelinePlan
 from sennit.parallel.pipeline.probe import Probe, signature
-from sennit.parallel.pipeline.schedule import Scheduler, Work
+from sennit.parallel.pipeline.schedule import Scheduler
 from sennit.parallel.pipeline.stage import Seeding, StagePass
 from sennit.parallel.pipeline.trace import Flow, Output
 
@@ -71,8 +70,8 @@ class PipelineParallel:
             return tuple(F.pad(tensor.flatten(), (0, length - tensor.numel())) for tensor, (length, _) in rows)
 
         backwards_left = iter(reversed(range(len(passes) * len(keys) // self._plan.ranks)))
-        work = Work(forward, None if scale is None else lambda: before_backward(next(backwards_left) == 0))
-        self.scheduler.run(len(passes), messages, work)
+        on_backward = None if scale is None else lambda: before_backward(next(backwards_left) == 0)
+        self.scheduler.run(len(passes), messages, forward, on_backward)
         with self._world.together():
             if failures:
                 raise failures[0]
@@ -80,8 +79,7 @@ class PipelineParallel:
     def _look_at(self, inputs: Mapping[str, Any]) -> tuple[Flow, dict[str, Any]]:
         """What flows between the blocks for this kind of input, and in which shapes for this size of it."""
         training = self._model.training
-        describe = partial(signature, inputs)
-        kind, size = (training, *inputs, describe(sizes=False)), (training, *inputs, describe(sizes=True))
+        kind, size = ((training, *inputs, signature(inputs, sizes)) for sizes in (False, True))
         if kind not in self._flows:
             flow = self._probe.trace(inputs, training)
             self._plan.check(flow)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sennit.core.layout import cut_layers
 from sennit.errors import ModelError
 from sennit.options import one_of
-from sennit.parallel.pipeline.trace import END, Flow, Inside, Output, Source
+from sennit.parallel.pipeline.trace import END, Dependency, Flow, Output
 
 
 class Cut:
@@ -26,7 +26,7 @@ class Cut:
                 "With this batch the model runs other blocks, or in another order, than when it was cut into stages. "
                 "Pass a batch like it as example=, or use pp=1."
             )
-        for maker, user in _hidden_links(flow):
+        for maker, user in flow.hidden_links():
             if self.stage_of[maker] != self.stage_of[user]:
                 starts = self._allowed_starts(flow)
                 cuts = f"start stages only at layer {one_of(starts)}, " if starts else ""
@@ -51,18 +51,13 @@ class Cut:
             for sender in range(len(self.stages))
         ]
 
-    def _uses(self, flow: Flow) -> list[tuple[int, Source]]:
+    def _uses(self, flow: Flow) -> list[tuple[int, Dependency]]:
         return [(self.stage_of[user], source) for user, sources in flow.uses.items() for source in sources]
 
     def _allowed_starts(self, flow: Flow) -> list[int]:
         places = {block: place for place, block in enumerate(self.blocks)} | {END: len(self.blocks) - 1}
-        links = [(places[maker], places[user]) for maker, user in _hidden_links(flow)]
+        links = [(places[maker], places[user]) for maker, user in flow.hidden_links()]
         return [start for start in range(1, len(self.blocks)) if not any(a < start <= b for a, b in links)]
-
-
-def _hidden_links(flow: Flow) -> list[tuple[str, str]]:
-    uses = ((source, user) for user, sources in flow.uses.items() for source in sources)
-    return sorted((source.block, user) for source, user in uses if isinstance(source, Inside) and source.block != user)
 
 
 def _nearest_allowed(even: list[range], allowed: list[int]) -> list[range]:

@@ -1,4 +1,4 @@
-"""Cuts a model into stages from a trace of its ghost, and says which weights each stage holds."""
+"""Cuts a model into stages from a trace of a weightless copy, and says which weights each stage holds."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -44,7 +44,8 @@ class PipelinePlan:
             if not self._stages_around(path):
                 raise ModelError(f"The experts {path} are in none of the layers that are cut into stages. Use pp=1.")
         self._users = self.cut.parameter_users(flow)
-        self._holders = {weight.name: self._find_holders(weight) for weight in list_weights(skeleton)}
+        self.holders = {weight.name: self._find_holders(weight) for weight in list_weights(skeleton)}
+        """By a weight's name: the pipeline ranks that hold it."""
 
     def rehearse(self) -> "PipelinePlan":
         """Refuses a cut where the model's code before a stage needs values that the stage will not have."""
@@ -53,17 +54,13 @@ class PipelinePlan:
                 self._survey.probe.rehearse(self._survey.inputs, self._survey.flow, mine)
         return self
 
-    def holders(self, name: str) -> tuple[int, ...]:
-        """The places in a pipeline of the ranks that hold the weight."""
-        return self._holders[name]
-
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
         """A weight that several stages hold, such as a tied embedding, gets the sum of their gradients."""
         for weight in weights:
-            group = groups.among_stages(self.holders(weight.name))
-            weight.held = groups.layout.stage(groups.rank) in self.holders(weight.name)
+            group = groups.among_stages(self.holders[weight.name])
+            weight.held = groups.layout.stage(groups.rank) in self.holders[weight.name]
             if weight.held:
-                weight.is_copied_over(group, summed=True)
+                weight.replicate_over(group, summed=True)
 
     def is_in_blocks(self, weight: Weight) -> bool:
         return all(map(self._stages_around, weight.names))
@@ -76,12 +73,12 @@ class PipelinePlan:
         """For a kind of batch that the model was not cut with."""
         self.cut.check(flow)
         for name, stages in self.cut.parameter_users(flow).items():
-            if not {stage % self.ranks for stage in stages} <= set(self.holders(name)):
+            if not {stage % self.ranks for stage in stages} <= set(self.holders[name]):
                 raise ModelError(f"With this batch, a stage needs {name} and lacks it. Pass one like it as example=.")
 
     def _find_holders(self, weight: Weight) -> tuple[int, ...]:
         stages = self._users.get(weight.name, set()).union(*map(self._stages_around, weight.names))
-        # One that the trace did not see in use may be needed by any.
+        # A weight that the trace did not see in use may be needed by any stage, so all hold it.
         return tuple(sorted({stage % self.ranks for stage in stages} or range(self.ranks)))
 
     def _stages_around(self, path: str) -> set[int]:

@@ -1,4 +1,4 @@
-"""Runs a ghost of the model, to see what its blocks pass on and in which shapes."""
+"""Runs a weightless copy of the model (a ghost), to see what its blocks pass on and in which shapes."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -9,15 +9,15 @@ from torch import nn
 
 from sennit.core.torch_private import tree_leaves, tree_map_only
 from sennit.model.attention import SHAPE_ONLY, use_portable_attention
-from sennit.model.ghost import ghost_of, skipping_products
+from sennit.model.ghost import SkipProducts, ghost_of
 from sennit.model.structure import find_block_lists
 from sennit.parallel.pipeline.blocks import Blocks, Leave
 from sennit.parallel.pipeline.stage import StagePass
-from sennit.parallel.pipeline.trace import Flow, Inside, trace, without_values
+from sennit.parallel.pipeline.trace import Flow, trace, without_values
 
 
 class Probe:
-    """Runs a ghost of the model. Every rank finds the same, with no message."""
+    """Every rank has one, and finds the same without communicating."""
 
     def __init__(self, skeleton: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self._ghost, self._device, self._dtype = ghost_of(skeleton, device, dtype), device, dtype
@@ -38,13 +38,7 @@ class Probe:
 
     def outputs(self, inputs: Mapping[str, Any], training: bool, flow: Flow) -> dict[str, Any]:
         """Like `flow.outputs`, for inputs of other sizes. Of blocks that are alike, only the first runs."""
-        linked = {
-            block
-            for user, sources in flow.uses.items()
-            for source in sources
-            if isinstance(source, Inside) and source.block != user
-            for block in (source.block, user)
-        }
+        linked = {block for link in flow.hidden_links() for block in link}
         outputs: dict[str, Any] = {}
         seen: dict[Any, Any] = {}
 
@@ -76,7 +70,7 @@ class Probe:
         if self._training is not training:
             self._training = self._ghost.train(training).training
         devices = [self._device] if self._device.type == "cuda" else []
-        with torch.no_grad(), torch.random.fork_rng(devices=devices), skipping_products():
+        with torch.no_grad(), torch.random.fork_rng(devices=devices), SkipProducts():
             yield ready
 
 

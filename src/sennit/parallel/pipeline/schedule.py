@@ -1,7 +1,6 @@
 """Runs micro-batches through the stages, on PyTorch's schedules."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,12 +23,8 @@ SCHEDULES: dict[str, Any] = {
 }
 
 
-@dataclass
-class Work:
-    forward: Callable[[int, int, Sequence[torch.Tensor]], Any]
-    """From a stage, a micro-batch's place and the message that it got: the message to send, or the loss."""
-    before_backward: Callable[[], None] | None
-    """None if there is no backward."""
+StageForward = Callable[[int, int, Sequence[torch.Tensor]], Any]
+"""Takes a stage, a micro-batch's index and the tensors received. Gives the tensors to send or, at the end, the loss."""
 
 
 class Scheduler:
@@ -39,7 +34,8 @@ class Scheduler:
         # PyTorch would split a backward by running it twice, and the experts' gradients would be added twice.
         self._deferring = list(main_grads) if name == "zero-bubble" else None
         self._latest: dict[bool, tuple[Any, Any]] = {}
-        self._work: Work | None = None
+        self._stage_forward: StageForward | None = None
+        self._on_backward: Callable[[], None] | None = None
 
     def fitting_count(self, count: int) -> int:
         """The least number of micro-batches, `count` or more, that the schedule can run."""
@@ -47,19 +43,21 @@ class Scheduler:
             count += 1
         return count
 
-    def run(self, count: int, messages: Sequence[Message], work: Work) -> None:
-        """`messages` has one entry for each stage but the last."""
-        training, key = work.before_backward is not None, (count, tuple(messages))
+    def run(
+        self, count: int, messages: Sequence[Message], forward: StageForward, on_backward: Callable[[], None] | None
+    ) -> None:
+        """`messages` has one entry for each stage but the last. `on_backward` runs before each backward, if any."""
+        training, key = on_backward is not None, (count, tuple(messages))
         # A schedule's buffers keep their size, so another size needs another schedule.
         if self._latest.get(training, (None,))[0] != key:
             self._latest[training] = key, self._build(count, messages, training)
-        self._work, places = work, torch.arange(count)
+        self._stage_forward, self._on_backward, places = forward, on_backward, torch.arange(count)
         try:
             self._latest[training][1].step(place=places, target=places, return_outputs=False)
         except RuntimeError as error:
             raise (error.__cause__ if isinstance(error.__cause__, SennitError) else error) from error.__cause__
         finally:
-            self._work = None
+            self._stage_forward = self._on_backward = None
 
     def _build(self, count: int, messages: Sequence[Message], training: bool) -> Any:
         def examples(message: Message) -> tuple[torch.Tensor, ...]:
@@ -90,17 +88,18 @@ class Scheduler:
         return kind(stages if self._takes_list else stages[0], count, loss_fn, scale_grads=False)
 
     def _forward(self, stage: int, message: Message, *floats: torch.Tensor, place: torch.Tensor) -> Any:
-        assert self._work is not None
+        assert self._stage_forward is not None
         received = [_from_floats(tensor, dtype) for tensor, (_, dtype) in zip(floats, message, strict=True)]
-        return tree_map_only(torch.Tensor, _as_floats, self._work.forward(stage, int(place), received))
+        return tree_map_only(torch.Tensor, _as_floats, self._stage_forward(stage, int(place), received))
 
     def _before_backward(self) -> None:
-        if self._work is not None and self._work.before_backward is not None:
-            self._work.before_backward()
+        if self._on_backward is not None:
+            self._on_backward()
             for main_grad in self._deferring or ():
                 main_grad.deferred = []
 
     def _take_deferred(self) -> Callable[[], None]:
+        """For zero-bubble: the experts' weight gradients that the last backward put off, as one call."""
         products = [product for main_grad in self._deferring or () for product in main_grad.deferred or ()]
         for main_grad in self._deferring or ():
             main_grad.deferred = None

@@ -35,7 +35,7 @@ class Inside(NamedTuple):
     block: str
 
 
-Source = str | Output | Inside
+Dependency = str | Output | Inside
 """A string is a parameter's name."""
 
 
@@ -43,8 +43,13 @@ Source = str | Output | Inside
 class Flow:
     outputs: dict[str, Any] = field(default_factory=dict)
     """What each block returned, as meta tensors, in the order of the calls."""
-    uses: dict[str, set[Source]] = field(default_factory=dict)
+    uses: dict[str, set[Dependency]] = field(default_factory=dict)
     """What each block, and `END`, depends on other than through an earlier block's output."""
+
+    def hidden_links(self) -> list[tuple[str, str]]:
+        """Pairs of blocks of which the first hands the second a tensor without returning it, as through a dict."""
+        uses = ((source, user) for user, sources in self.uses.items() for source in sources)
+        return sorted((made.block, user) for made, user in uses if isinstance(made, Inside) and made.block != user)
 
 
 def trace(model: nn.Module, blocks: Blocks, inputs: Mapping[str, Any]) -> Flow:
@@ -56,9 +61,7 @@ def trace(model: nn.Module, blocks: Blocks, inputs: Mapping[str, Any]) -> Flow:
 
 
 def without_values(output: Any) -> Any:
-    return tree_map_only(
-        torch.Tensor, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), output
-    )
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.new_empty(tensor.shape, device="meta"), output)
 
 
 def _memory(values: Any) -> set[StorageWeakRef]:
@@ -71,14 +74,14 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.flow = Flow()
-        self.decisions: set[Source] = set()
+        self.decisions: set[Dependency] = set()
         """Sources of numbers that went to Python between blocks. Anything later may depend on them."""
-        self._sources: dict[StorageWeakRef, set[Source]] = {
+        self._sources: dict[StorageWeakRef, set[Dependency]] = {
             memory: {name} for name, parameter in model.named_parameters() for memory in _memory(parameter)
         }
         self._block: str | None = None
 
-    def sources_of(self, values: Any) -> set[Source]:
+    def sources_of(self, values: Any) -> set[Dependency]:
         return set().union(*(self._sources.get(memory, ()) for memory in _memory(values)))
 
     def run_block(self, path: str, run: Callable[[], Any], arguments: Any) -> Any:

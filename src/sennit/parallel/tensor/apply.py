@@ -1,4 +1,4 @@
-"""Gives the split modules their collectives, and fuses the head with the loss, which one rank gains from too."""
+"""Gives the split modules their collectives, and fuses the head with the loss, which saves memory at tp=1 too."""
 
 import logging
 import re

@@ -9,7 +9,7 @@ from torch import nn
 
 from sennit.core.torch_private import forward_hooks, tree_flatten
 from sennit.core.weights import own_parameters
-from sennit.model.ghost import ParameterReads, example_inputs, ghost_of, skipping_products
+from sennit.model.ghost import ParameterReads, SkipProducts, example_inputs, ghost_of
 from sennit.model.linear import widths
 from sennit.model.structure import find_experts, is_within, joined
 from sennit.parallel.tensor.pairing import Pairing
@@ -57,7 +57,7 @@ class Judge:
         for path, module in ghost.named_modules():
             module.register_forward_pre_hook(lambda *_, path=path: self._callers[path].append(set(running)))
         try:
-            with torch.no_grad(), skipping_products(), ParameterReads(note_read):
+            with torch.no_grad(), SkipProducts(), ParameterReads(note_read):
                 ghost(**example_inputs(ghost))
         except Exception as error:
             # The inputs are a guess, which a model may reject in any way. What it did not reach then stays whole.

@@ -27,7 +27,7 @@ PLAIN_LOSS = {"weight": None, "size_average": None, "reduce": None, "label_smoot
 
 @dataclass(frozen=True)
 class HeadInputs:
-    """The logits are `squash(hidden @ weight.T + bias)`."""
+    """The logits are `transform(hidden @ weight.T + bias)`."""
 
     hidden: Tensor
     weight: Tensor
@@ -39,6 +39,7 @@ class HeadInputs:
     """All that came from one call of the head, oldest first."""
 
     def holds_now(self) -> bool:
+        """Whether grad mode is as it was at the head, and autocast off, so that deferring changes no result."""
         is_autocast = torch.is_autocast_enabled(self.hidden.device.type)
         return self.with_gradients == torch.is_grad_enabled() and not is_autocast
 
@@ -103,16 +104,16 @@ class _Defer(torch.autograd.Function):
         return logits
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         needs = zip(ctx.inputs, ctx.needs_input_grad[3:], strict=True)
         inputs = [value.detach().requires_grad_() if needed else value for value, needed in needs]
         with torch.enable_grad():
-            ctx.compute(*inputs).backward(gradient)
+            ctx.compute(*inputs).backward(grad_output)
         return None, None, None, *(getattr(value, "grad", None) for value in inputs)
 
 
 def _deferred(func: Callable[..., Any], logits: LazyLogits, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The result as lazy logits, if a recipe can describe it."""
+    """The result as lazy logits, if `HeadInputs` can describe it."""
     head, transform = logits.head, logits.head.transform
     is_by_number = len(args) == 1 and not kwargs and isinstance(args[0], int | float) and args[0] != 0
 

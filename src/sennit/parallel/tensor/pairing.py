@@ -30,7 +30,7 @@ LATENT_NAME = re.compile(r".*_a(_.*)?")
 
 @dataclass(frozen=True)
 class Pairing:
-    """Layers that are split by their outputs, and the one, split by its inputs, that they feed. By path."""
+    """Column-parallel linear layers, and the row-parallel one that they feed. By path."""
 
     columns: tuple[str, ...]
     row: str

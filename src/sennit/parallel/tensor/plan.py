@@ -1,6 +1,5 @@
 """Which slice of each attention, dense MLP, embedding and head a rank holds."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,8 +24,6 @@ from sennit.parallel.tensor.tables import find_tables, tables_read_directly
 from sennit.parallel.tensor.trial import Mismatch
 from sennit.parallel.tensor.vocabulary import VocabParallel
 
-log = logging.getLogger("sennit")
-
 
 @dataclass
 class Splits:
@@ -41,7 +38,7 @@ class Splits:
 
     @cached_property
     def partial(self) -> set[str]:
-        """The whole parameters whose gradients are summed over the ranks."""
+        """The whole parameters whose gradients are all-reduced over the TP ranks."""
         return {joined(pairing.root, name) for pairing, split in self.split.items() for name in split.partial}
 
 
@@ -65,7 +62,7 @@ class TensorPlan:
                 dim, partition = self.splits.slices[name]
                 weight.narrow(dim, *partition.runs(group.index, group.size))
             else:
-                weight.is_copied_over(group, summed=not self.splits.partial.isdisjoint(weight.names))
+                weight.replicate_over(group, summed=not self.splits.partial.isdisjoint(weight.names))
 
 
 def _first_proposals(model: nn.Module, tp: int) -> Splits:

@@ -55,11 +55,8 @@ def propose(model: nn.Module, pairing: Pairing, ranks: int) -> Iterator[ModuleSp
         slices = {f"{row_name}.weight": (1 - output_dim(row), Partition(((width, ranks),)))}
         if isinstance(row, AdaptedLinear):
             slices[f"{row_name}.{LORA_A}"] = (1, Partition(((width, ranks),)))
-        selected, gathered, sizes = (
-            {},
-            [],
-            {joined(row_name, "nx" if output_dim(row) else "in_features"): width // ranks},
-        )
+        selected, gathered = {}, []
+        sizes = {joined(row_name, "nx" if output_dim(row) else "in_features"): width // ranks}
         for (name, column), cut in zip(columns.items(), chosen, strict=True):
             total = widths(column)[1]
             norm = _norm_over_all_heads(entry, name, total) if heads and total > width // heads.query else None
@@ -74,7 +71,7 @@ def propose(model: nn.Module, pairing: Pairing, ranks: int) -> Iterator[ModuleSp
         for name, parameter in entry.named_parameters(recurse=False):
             if heads and parameter.shape[:1] == (heads.query,):
                 slices[joined(entry_name, name)] = (0, Partition(((heads.query, ranks),)))
-        # One boundary for all columns makes one sum in backward, but a residual must not pass through it.
+        # One boundary for all columns makes one all-reduce in backward, but a residual must not pass through it.
         for entries in ((entry_name,), tuple(columns)):
             for local in _local_attributes(entry, heads, width, ranks):
                 attributes = sizes | {joined(entry_name, name): value for name, value in local.items()}
@@ -99,12 +96,8 @@ def _cuts(name: str, total: int, row_width: int, heads: Heads | None, ranks: int
 def _norm_over_all_heads(entry: nn.Module, column: str, width: int) -> str | None:
     letter = column.rpartition(".")[2][0]
     for name, child in entry.named_children():
-        weight = own_parameters(child).get("weight")
-        if (
-            re.fullmatch(rf"{letter}(uery|ey)?_(layer_?)?norm", name)
-            and weight is not None
-            and weight.shape == (width,)
-        ):
+        shape = getattr(own_parameters(child).get("weight"), "shape", None)
+        if re.fullmatch(rf"{letter}(uery|ey)?_(layer_?)?norm", name) and shape == (width,):
             return name
     return None
 

@@ -45,13 +45,13 @@ class ModuleSplit:
     slices: Mapping[str, tuple[int, Partition]]
     """The parameters that a rank keeps a part of, and along which dimension."""
     entries: tuple[str, ...]
-    """The modules whose inputs all ranks hold, and use for their own share."""
+    """The modules whose inputs are replicated, so that their input gradients are all-reduced."""
     row: str
-    """The linear layer whose outputs are summed."""
+    """The row-parallel linear layer, whose output is all-reduced."""
     selected: Mapping[str, Partition]
     """Modules that stay whole, of whose output a rank uses a part: too few key-value heads to go round."""
     gathered: tuple[str, ...]
-    """Norms that must see all heads."""
+    """Norms over all heads, whose input is all-gathered first."""
     attributes: Mapping[str, int]
     """Counts of heads, and widths, as a rank has them."""
     partial: frozenset[str] = field(default_factory=frozenset)
@@ -60,29 +60,29 @@ class ModuleSplit:
     def install(self, module: nn.Module, peers: Peers) -> None:
         """Makes `module` compute one rank's share. The caller cuts the parameters."""
         for name in self.entries:
-            module.get_submodule(name).register_forward_pre_hook(partial(_enter_all, peers), with_kwargs=True)
+            module.get_submodule(name).register_forward_pre_hook(partial(_copy_inputs_to, peers), with_kwargs=True)
         for name, cut in self.selected.items():
             module.get_submodule(name).register_forward_hook(
                 lambda _, __, output, cut=cut: cut.take(output, -1, peers.index, peers.size).contiguous()
             )
         for norm in map(module.get_submodule, self.gathered):
-            norm.register_forward_pre_hook(lambda _, inputs: (_all_heads(peers, inputs[0]), *inputs[1:]))
+            norm.register_forward_pre_hook(lambda _, inputs: (_all_gather_heads(peers, inputs[0]), *inputs[1:]))
             norm.register_forward_hook(lambda _, __, output: scatter_to(peers, output, -1))
         row = module.get_submodule(self.row)
-        replace_forward(row, Patch.SHARDING, partial(_sum_products, row, peers))
+        replace_forward(row, Patch.SHARDING, partial(_row_parallel_linear, row, peers))
         for path, value in self.attributes.items():
             _set_attribute(module, path, value)
 
 
-def _all_heads(peers: Peers, part: torch.Tensor) -> torch.Tensor:
+def _all_gather_heads(peers: Peers, part: torch.Tensor) -> torch.Tensor:
     return gather_from(peers, part, -1, [part.shape[-1]] * peers.size)
 
 
-def _enter_all(peers: Peers, _: nn.Module, args: Any, kwargs: Any) -> Any:
+def _copy_inputs_to(peers: Peers, _: nn.Module, args: Any, kwargs: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: copy_to(peers, tensor), (args, kwargs))
 
 
-def _sum_products(linear: Any, peers: Peers, input: torch.Tensor) -> torch.Tensor:
+def _row_parallel_linear(linear: Any, peers: Peers, input: torch.Tensor) -> torch.Tensor:
     part = F.linear(input, linear.weight.T if output_dim(linear) else linear.weight)
     total = reduce_from(peers, linear.add_update(part, input) if isinstance(linear, AdaptedLinear) else part)
     return total if linear.bias is None else total + linear.bias.to(total.dtype)

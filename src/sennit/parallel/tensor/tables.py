@@ -1,20 +1,21 @@
 """Finds the embeddings and heads that can be split by vocabulary."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from sennit.core.randomness import seeded
 from sennit.core.weights import Weight
+from sennit.core.world import HOST
 from sennit.model import traits
 from sennit.model.blueprint import Blueprint
-from sennit.model.ghost import ParameterReads, example_inputs, ghost_of, skipping_products
+from sennit.model.ghost import ParameterReads, SkipProducts, example_inputs, ghost_of
 from sennit.model.linear import is_plain_linear
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Patch, wrap_forward
 
 
 def find_ends(model: nn.Module, getter: str) -> list[Any]:
@@ -45,49 +46,37 @@ def tables_read_directly(skeleton: nn.Module, sets: list[list[Weight]]) -> dict[
     """Code that reads a split weight itself would take a part for the whole. A trial run shows whether there is any."""
     if not sets:
         return {}
-    ghost = ghost_of(skeleton, torch.device("cpu"))
+    ghost = ghost_of(skeleton, HOST)
     for stock in traits.inner_stock_models(ghost):
         stock.config._attn_implementation = "eager"
-    watch = _Reads()
+    tables: dict[int, Weight] = {}  # By the id of the ghost's parameter.
+    read_directly: set[Weight] = set()
+    allowed: list[tuple[Weight, Callable[..., Any]]] = []
+
+    @contextmanager
+    def allowing(table: Weight, function: Callable[..., Any]) -> Iterator[None]:
+        allowed[:] = [(table, function)]
+        try:
+            yield
+        finally:
+            allowed.clear()
+
+    def note_read(parameter: nn.Parameter, function: Callable[..., Any]) -> None:
+        if (table := tables.get(id(parameter))) and (table, function) not in allowed:
+            read_directly.add(table)
+
     for table, *biases in sets:
-        users = [ghost.get_submodule(name.rpartition(".")[0]) for name in table.names]
-        watch.follow(table, [ghost.get_parameter(weight.name) for weight in (table, *biases)], users)
+        tables |= {id(ghost.get_parameter(weight.name)): table for weight in (table, *biases)}
+        # The lookup or product in the table's own module is the one use that can be sharded.
+        for module in {ghost.get_submodule(name.rpartition(".")[0]) for name in table.names}:
+            function = F.embedding if isinstance(module, nn.Embedding) else F.linear
+            wrap_forward(module, Patch.CALLER, allowing(table, function))
     inputs, has_run = example_inputs(ghost), False
     for labels in ({}, {"labels": next(iter(inputs.values()))}):
         # The inputs are a guess, which the model may refuse in any way. Every rank must reach the same verdict.
-        with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad(), skipping_products(), watch:
-            torch.default_generator.manual_seed(0)
+        with suppress(Exception), seeded(0, HOST), torch.no_grad(), SkipProducts(), ParameterReads(note_read):
             ghost(**inputs | labels)
             has_run = True
-    whole = [table for table, *_ in sets if table in watch.read_directly or not has_run]
+    whole = [table for table, *_ in sets if table in read_directly or not has_run]
     cause = "the model reads it directly" if has_run else "the model does not run on token ids alone, to show its uses"
     return dict.fromkeys(whole, cause)
-
-
-class _Reads(ParameterReads):
-    """Notes the tables that are used for anything but the lookups and products of their own modules."""
-
-    def __init__(self) -> None:
-        super().__init__(self._note_read)
-        self.read_directly: set[Weight] = set()
-        self._tables: dict[int, Weight] = {}
-        self._allowed: tuple[Weight, Callable[..., Any]] | None = None
-
-    def follow(self, table: Weight, tensors: list[nn.Parameter], users: list[nn.Module]) -> None:
-        self._tables |= {id(tensor): table for tensor in tensors}
-        for module in set(users):
-            wrap_forward(module, Patch.CALLER, partial(self._marked, module, table))
-
-    def _marked(self, module: nn.Module, table: Weight, own_forward: Forward) -> Forward:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            self._allowed = (table, F.embedding if isinstance(module, nn.Embedding) else F.linear)
-            try:
-                return own_forward(*args, **kwargs)
-            finally:
-                self._allowed = None
-
-        return forward
-
-    def _note_read(self, parameter: nn.Parameter, func: Callable[..., Any]) -> None:
-        if (table := self._tables.get(id(parameter))) and (table, func) != self._allowed:
-            self.read_directly.add(table)

@@ -2,15 +2,17 @@
 
 import copy
 import threading
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from sennit.core.collectives import Peers
 from sennit.core.torch_private import tree_leaves, tree_map_only
 from sennit.parallel.tensor.split import ModuleSplit
 
@@ -38,16 +40,24 @@ def first_that_works(module: nn.Module, call: Call, splits: Iterable[ModuleSplit
         raise Mismatch("it may share state with other layers")
     generator = torch.Generator().manual_seed(0)
     values = {name: _random_like(parameter, generator) for name, parameter in module.named_parameters()}
-    call = tree_map_only(torch.Tensor, lambda tensor: _shaken(tensor, generator), call)
+    call = tree_map_only(torch.Tensor, lambda tensor: _with_noise(tensor, generator), call)
     # A split matrix's gradient is as large as the matrix, and a fault in it shows in the inputs' gradients too.
     unwatched = {name for name in splits[0].slices if values[name].ndim > 1}
     try:
         whole = _run(_with_values(module, values, unwatched), call, None)
     except Exception as error:
         raise Mismatch(f"it cannot be run by itself ({error!r})") from error
+
+    def run_rank(split: ModuleSplit, peers: Peers) -> _Result:
+        own = {name: cut.take(values[name], dim, peers.index, ranks) for name, (dim, cut) in split.slices.items()}
+        part = _with_values(module, values | own, unwatched)
+        split.install(part, peers)
+        with _RefuseEmptyAttention():
+            return _run(part, call, whole)
+
     for split in splits:
         try:
-            parts = _run_split(module, values, unwatched, call, split, ranks, whole)
+            parts = _run_on_threads(partial(run_rank, split), ranks)
             return replace(split, partial=_compare(whole, parts, split))
         except Exception as error:
             # A wrong guess can fail in any way, inside the model's own code.
@@ -64,7 +74,7 @@ def _random_like(parameter: torch.Tensor, generator: torch.Generator) -> torch.T
     return (numbers * max(shape) ** -0.5 if len(shape) > 1 else numbers * 0.5).as_strided(shape, (1,) * len(shape))
 
 
-def _shaken(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def _with_noise(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     if not tensor.is_floating_point():
         return tensor.detach()
     return tensor.detach().float() + torch.randn(tensor.shape, generator=generator, dtype=torch.float32)
@@ -101,30 +111,18 @@ def _is_attention_map(output: torch.Tensor) -> bool:
     return output.ndim == 4 and output.is_floating_point() and bool(((output >= 0) & (output <= 1)).all())
 
 
-def _run_split(
-    module: nn.Module,
-    values: dict[str, torch.Tensor],
-    unwatched: set[str],
-    call: Call,
-    split: ModuleSplit,
-    ranks: int,
-    whole: _Result,
-) -> list[_Result]:
+def _run_on_threads(run_rank: Callable[[Peers], _Result], ranks: int) -> list[_Result]:
     barrier, table = threading.Barrier(ranks, timeout=600), [torch.empty(0)] * ranks
 
-    def run_rank(index: int) -> _Result:
+    def run_thread(index: int) -> _Result:
         try:
-            own = {name: cut.take(values[name], dim, index, ranks) for name, (dim, cut) in split.slices.items()}
-            part = _with_values(module, values | own, unwatched)
-            split.install(part, _ThreadPeers(ranks, index, barrier, table))
-            with _RefuseEmptyAttention():
-                return _run(part, call, whole)
+            return run_rank(_ThreadPeers(ranks, index, barrier, table))
         except BaseException:
             barrier.abort()
             raise
 
     with ThreadPoolExecutor(ranks) as pool:
-        futures = [pool.submit(run_rank, index) for index in range(ranks)]
+        futures = [pool.submit(run_thread, index) for index in range(ranks)]
     for future in futures:
         if not isinstance(future.exception(), threading.BrokenBarrierError):
             future.result()
@@ -168,7 +166,7 @@ def _compare(whole: _Result, parts: list[_Result], split: ModuleSplit) -> frozen
             raise Mismatch("its output differs when split")
         if not all(_is_close(*pair, floor) for pair in zip(part.input_gradients, whole.input_gradients, strict=True)):
             raise Mismatch("the gradient of its input differs when split")
-    partial = set()
+    summed = set()
     for name, expected in whole.gradients.items():
         shares = [share for part in parts if (share := part.gradients[name]) is not None]
         if expected is None and not shares:
@@ -183,10 +181,10 @@ def _compare(whole: _Result, parts: list[_Result], split: ModuleSplit) -> frozen
             is_right = True
         else:
             is_right = _is_close(torch.stack(shares).sum(dim=0), expected, floor)
-            partial.add(name)
+            summed.add(name)
         if not is_right:
             raise Mismatch(f"the gradient of its {name} differs when split")
-    return frozenset(partial)
+    return frozenset(summed)
 
 
 def _is_close(got: torch.Tensor | None, expected: torch.Tensor | None, floor: float) -> bool:

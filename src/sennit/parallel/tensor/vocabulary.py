@@ -1,4 +1,4 @@
-"""An embedding and a head of which each rank of a group holds some of the words."""
+"""A vocabulary-parallel embedding and head: each TP rank holds one vocabulary shard."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from sennit.model.patches import Forward, Patch, wrap_forward
 
 @dataclass(frozen=True)
 class VocabParallel:
-    """A vocabulary of `total` words, in even runs over a group. Inputs and results are the same on all its ranks."""
+    """A vocabulary of `total` tokens, sharded evenly over a group. Inputs and results are the same on all its ranks."""
 
     total: int
     group: Group

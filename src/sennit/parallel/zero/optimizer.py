@@ -85,7 +85,7 @@ def _find_counters(optimizer: Optimizer) -> dict[str, torch.Size]:
 
 
 def is_moment(optimizer: Optimizer, key: str, value: Any, shape: torch.Size) -> bool:
-    """Whether this state of a weight, or of a part, of `shape` has a value for each element, and is cut as it is.
+    """Whether this state of a weight or shard of `shape` is a moment: one value an element, sharded like the weight.
 
     The shape alone cannot tell: a counter of shape [1] looks like a moment on a rank that holds one element.
     """

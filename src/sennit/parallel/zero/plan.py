@@ -14,15 +14,15 @@ class ZeroPlan:
     stage: int
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
-        """Comes last: it cuts what the other kinds have left a rank, over the ranks that have the same."""
+        """Comes last: it shards what PP, EP and TP have left on a rank, over the ranks that hold the same."""
         for weight in (weight for weight in weights if weight.held):
             replicas = weight.replicas
             if not self._needs_fsdp(weight):
-                weight.is_copied_over(replicas, summed=True)
+                weight.replicate_over(replicas, summed=True)
                 continue
             weight.gathered_shape = weight.region.shape
             if self.stage == 0:
-                weight.is_copied_over(replicas)
+                weight.replicate_over(replicas)
             else:
                 # As FSDP cuts: full runs of rows first, so that the last ranks may get few or none.
                 rows = -(-weight.region.shape[0] // replicas.size)
@@ -38,7 +38,7 @@ class ZeroPlan:
 
 
 def master_dtype(weight: Weight, dtype: torch.dtype) -> torch.dtype:
-    """A frozen weight that came in `dtype`, the type of a pass, needs no more digits."""
+    """Master weights are fp32. A frozen weight that came in `dtype`, the type of a pass, gains nothing from that."""
     if not weight.dtype.is_floating_point:
         return weight.dtype
     is_exact = weight.is_parameter and not weight.trainable and weight.dtype == dtype

@@ -1,4 +1,4 @@
-"""Has ZeRO 3 gather the next weights while the present ones are in use.
+"""Has ZeRO 3 all-gather the next weights while the present ones are in use.
 
 Left alone, FSDP overlaps a gather in forward only if the host runs ahead of the device, and the host waits in each
 MoE layer. The order is learned from the passes, because a model's own code decides which blocks run, and when.
@@ -14,7 +14,7 @@ from sennit.core.torch_private import drop_unused_gather
 from sennit.core.world import Group
 
 AHEAD = 2
-"""A block's own experts, and the next block."""
+"""How many FSDP units are prefetched: a block's own experts, and the next block."""
 
 
 class Prefetcher:
@@ -36,7 +36,7 @@ class Prefetcher:
         self._root.register_forward_hook(self._end_pass)
 
     def _begin_pass(self, *_: object) -> None:
-        # Recomputation, in the backward before, has run some units again.
+        # Forget the units that activation checkpointing ran again in the last backward.
         self._entered, self._left = [], []
 
     def _end_pass(self, *_: object) -> None:

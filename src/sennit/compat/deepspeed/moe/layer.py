@@ -11,7 +11,7 @@ from sennit.compat.deepspeed.moe import routing
 from sennit.core.layout import Layout
 from sennit.core.world import World
 from sennit.errors import LayoutError, OptionError
-from sennit.model.patches import Patch, is_patched, remove_patch
+from sennit.model.patches import Patch, is_patched
 from sennit.moe.experts import ExpertList
 from sennit.options import Options, require_choice, require_count, require_number
 from sennit.parallel.expert.layer import ShardedExperts
@@ -39,7 +39,7 @@ class TopKGate(nn.Module):
         require_choice("noisy_gate_policy", self.noisy_gate_policy, routing.NOISE_POLICIES)
         self.wg = nn.Linear(self.model_dim, self.num_experts, bias=False)
 
-    def forward(self, tokens: torch.Tensor, used_token: torch.Tensor | None) -> routing.Routing:
+    def forward(self, tokens: torch.Tensor, used_token: torch.Tensor | None) -> routing.Gating:
         tokens, noise = tokens.float(), self.noisy_gate_policy if self.training else None
         if noise == "Jitter":
             tokens = tokens * torch.empty_like(tokens).uniform_(1 - JITTER, 1 + JITTER)
@@ -65,9 +65,6 @@ class Experts(nn.Module):
     def is_connected(self) -> bool:
         return is_patched(self.deepspeed_experts, Patch.SHARDING)
 
-    def disconnect(self) -> None:
-        remove_patch(self.deepspeed_experts, Patch.SHARDING)
-
 
 class MOELayer(nn.Module):
     def __init__(self, gate: TopKGate, experts: Experts) -> None:
@@ -76,9 +73,9 @@ class MOELayer(nn.Module):
 
     def forward(self, hidden: torch.Tensor, used_token: torch.Tensor | None = None) -> torch.Tensor:
         tokens = hidden.reshape(-1, hidden.shape[-1])
-        self.l_aux, choices, shares, self.exp_counts = self.gate(tokens, used_token)
+        self.l_aux, top_k_index, top_k_weights, self.exp_counts = self.gate(tokens, used_token)
         # Not a view: FSDP would lose its hook on one if the model then added to it in place.
-        return self.experts.deepspeed_experts(tokens, choices, shares).view(hidden.shape).clone()
+        return self.experts.deepspeed_experts(tokens, top_k_index, top_k_weights).view(hidden.shape).clone()
 
 
 class MoE(nn.Module):

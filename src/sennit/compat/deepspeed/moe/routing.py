@@ -12,10 +12,10 @@ from sennit.options import require_choice, require_count, require_number
 NOISE_POLICIES = (None, "None", "Jitter", "RSample")
 
 
-class Routing(NamedTuple):
+class Gating(NamedTuple):
     aux_loss: torch.Tensor
-    choices: torch.Tensor  # [tokens, k], marked as `sennit.moe.experts` says
-    shares: torch.Tensor  # [tokens, k], 0 for a choice that goes to no expert
+    top_k_index: torch.Tensor  # [tokens, k], marked as `sennit.moe.experts` says
+    top_k_weights: torch.Tensor  # [tokens, k], 0 for a choice that goes to no expert
     counts: torch.Tensor  # [experts], before dropping
 
 
@@ -37,37 +37,37 @@ def capacity_of(logits: torch.Tensor, k: int, capacity_factor: float, min_capaci
 
 def route_top1(
     logits: torch.Tensor, capacity: int | None, used_token: torch.Tensor | None, noise: str | None, at_random: bool
-) -> Routing:
+) -> Gating:
     require_choice("noisy_gate_policy", noise, NOISE_POLICIES)
     scores, experts = logits.float().softmax(dim=1), logits.shape[1]
     best = (_with_gumbel_noise(logits) if noise == "RSample" else scores).argmax(dim=1, keepdim=True)
-    shares = scores.gather(1, best)
+    weights = scores.gather(1, best)
     if used_token is not None:
         best = best.masked_fill(used_token.reshape(-1, 1) == 0, 2 * experts)
     choices = best
     if capacity is not None:
-        choices = _drop(best, queue_places(best, torch.rand_like(shares) if at_random else None), capacity, experts)
-    return Routing(_balance(scores, best), choices, shares * (choices < experts), _count(best, experts))
+        choices = _drop(best, queue_places(best, torch.rand_like(weights) if at_random else None), capacity, experts)
+    return Gating(_balance(scores, best), choices, weights * (choices < experts), _count(best, experts))
 
 
-def route_top2(logits: torch.Tensor, capacity: int | None, sample_second: bool) -> Routing:
+def route_top2(logits: torch.Tensor, capacity: int | None, sample_second: bool) -> Gating:
     scores, experts = logits.float().softmax(dim=1), logits.shape[1]
     first = scores.argmax(dim=1, keepdim=True)
     ratings = _with_gumbel_noise(logits) if sample_second else logits.detach()
     choices = best = torch.cat([first, ratings.scatter(1, first, -torch.inf).argmax(dim=1, keepdim=True)], dim=1)
     if capacity is not None:
         choices = _drop(best, places_by_round(best), capacity, experts)
-    return Routing(_balance(scores, first), choices, _kept_shares(scores, choices), _count(best, experts))
+    return Gating(_balance(scores, first), choices, _kept_weights(scores, choices), _count(best, experts))
 
 
-def route_topk(logits: torch.Tensor, k: int, capacity: int | None, drop_policy: str) -> Routing:
+def route_topk(logits: torch.Tensor, k: int, capacity: int | None, drop_policy: str) -> Gating:
     require_choice("drop_policy", drop_policy, ("probs", "position"))
     scores, experts = logits.float().softmax(dim=1), logits.shape[1]
     likelihoods, best = scores.detach().topk(k)
     choices = best
     if capacity is not None:
         choices = _drop(best, queue_places(best, likelihoods if drop_policy == "probs" else None), capacity, experts)
-    return Routing(_balance(scores, best), choices, _kept_shares(scores, choices), _count(best, experts))
+    return Gating(_balance(scores, best), choices, _kept_weights(scores, choices), _count(best, experts))
 
 
 def places_by_round(choices: torch.Tensor) -> torch.Tensor:
@@ -79,10 +79,10 @@ def _drop(choices: torch.Tensor, places: torch.Tensor, capacity: int, experts: i
     return choices + experts * ((places >= capacity) & (choices < experts))
 
 
-def _kept_shares(scores: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
+def _kept_weights(scores: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
     experts = scores.shape[1]
-    shares = scores.gather(1, choices % experts) * (choices < experts)
-    return shares / shares.sum(dim=1, keepdim=True).clamp(min=torch.finfo(shares.dtype).eps)
+    weights = scores.gather(1, choices % experts) * (choices < experts)
+    return weights / weights.sum(dim=1, keepdim=True).clamp(min=torch.finfo(weights.dtype).eps)
 
 
 def _count(choices: torch.Tensor, experts: int) -> torch.Tensor:
