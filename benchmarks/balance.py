@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, Glm4MoeConfig, PreTrainedConfig, Qwen3MoeConfig
 
 import sennit
-from sennit.data import prepare
+from sennit.data.cache import prepare
 from sennit.data.corpus import Corpus
 from sennit.data.options import DataOptions
 from sennit.train.demo import BATCH, SEQ_LEN, reference_text, write_untrained_model

@@ -34,7 +34,7 @@ def measure(path: Path) -> tuple[float, float, float]:
     """Processor seconds and peak memory to prepare, and the process's own memory after serving an epoch."""
     from transformers import AutoTokenizer
 
-    from sennit.data import prepare
+    from sennit.data.cache import prepare
     from sennit.data.options import DataOptions
     from sennit.train.demo import write_untrained_model
 

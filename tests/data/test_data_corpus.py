@@ -15,8 +15,9 @@ from data_cases import TEMPLATE, byte_tokenizer, chat, corpus_of, epoch, learned
 from families import BALANCED, COMMON, tiny_config, tiny_model
 from harness import on_ranks
 from parity import train_engine
-from sennit.data import cache, can_separate_documents
+from sennit.data import cache
 from sennit.data.corpus import shuffled
+from sennit.data.separation import can_separate_documents
 from sennit.errors import DataError
 from sennit.model.building import build_model
 from sennit.objective.batch import count_tokens

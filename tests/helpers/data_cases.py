@@ -5,7 +5,7 @@ import json
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from sennit.data import prepare
+from sennit.data.cache import prepare
 from sennit.data.options import DataOptions
 
 TEMPLATE = (

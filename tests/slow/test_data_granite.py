@@ -5,7 +5,7 @@ import transformers
 
 import sennit
 from data_cases import chat, corpus_of, epoch, learned, texts, write
-from sennit.data import can_separate_documents
+from sennit.data.separation import can_separate_documents
 
 pytestmark = pytest.mark.slow
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

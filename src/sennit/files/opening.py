@@ -38,9 +38,10 @@ def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **
             f"open_model takes a Hub name, a folder or a config, not a {type(model).__name__}. "
             "A model that is already built goes straight to parallelize."
         )
-    given = {key: keywords.pop(key) for key in (*HUB_KEYWORDS, *IMPLEMENTATION_KEYWORDS) if key in keywords}
-    hub = {key: value for key, value in given.items() if key in HUB_KEYWORDS and value is not None}
-    implementations = {key: value for key, value in given.items() if key not in HUB_KEYWORDS and value is not None}
+    hub, implementations = (
+        {key: value for key in keys if (value := keywords.pop(key, None)) is not None}
+        for keys in (HUB_KEYWORDS, IMPLEMENTATION_KEYWORDS)
+    )
     # Master weights are fp32 whatever the files hold, and `precision` sets the type of a pass.
     for key in ("dtype", "torch_dtype"):
         keywords.pop(key, None)

@@ -33,12 +33,12 @@ def with_overrides(config: Any, overrides: dict[str, Any]) -> Any:
 
 
 def build_model(config: Any, trust_remote_code: bool, implementations: dict[str, Any], device: str = "meta") -> Any:
-    stock = [getattr(transformers, name, None) for name in config.architectures or ()]
+    stock = getattr(transformers, config.architectures[0], None) if config.architectures else None
     keywords = {"dtype": torch.float32, **implementations}
     try:
         with torch.device(device):
-            if stock and stock[0] is not None and isinstance(config, stock[0].config_class):
-                return stock[0]._from_config(config, **keywords)
+            if stock is not None and isinstance(config, stock.config_class):
+                return stock._from_config(config, **keywords)
             return transformers.AutoModelForCausalLM.from_config(
                 config, trust_remote_code=trust_remote_code, **keywords
             )

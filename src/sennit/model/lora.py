@@ -75,9 +75,9 @@ class Adoption:
         for group in optimizer.param_groups:
             ours = [self.replaced[old][0] if old in self.replaced else old for old in group["params"]]
             # The originals of peft's `modules_to_save` are no longer in the model.
-            for key in group.keys() & {"params", "param_names"}:
-                entries = ours if key == "params" else group[key]
-                group[key][:] = [entry for entry, parameter in zip(entries, ours, strict=True) if parameter in kept]
+            if names := group.get("param_names"):
+                names[:] = [name for name, parameter in zip(names, ours, strict=True) if parameter in kept]
+            group["params"][:] = [parameter for parameter in ours if parameter in kept]
         for old in optimizer.state.keys() & self.replaced.keys():
             new, reshape = self.replaced[old]
             # The shape tells moments from counters here, unlike on a shard: a factor is a whole matrix, and a counter

@@ -67,7 +67,7 @@ def _rank(each: Estimate) -> tuple[float, ...]:
 
 def _steps(anatomy: Anatomy, task: Workload, options: Options, leanest: bool = False) -> Iterator[PlannedStep]:
     """ZeRO 0 is left out: it sends as much as stage 1, and holds more."""
-    for pp in divisors(task.ranks)[: 1 if not anatomy.blocks else None]:
+    for pp in divisors(task.ranks) if anatomy.blocks else [1]:
         degrees = divisors(task.ranks // pp)
         for tp, ep in itertools.product(degrees, degrees):
             if pp > max(1, len(anatomy.blocks)) or tp > task.ranks_per_host or ep > anatomy.most_ep:

@@ -27,20 +27,21 @@ def fit(job: Job, model: Any, micro_batch: int | None, world: World) -> Job:
     choice: dict[str, Any] = {"micro_batch": micro_batch}
     with world.together():
         if world.rank == 0:
-            task = _task(job, options, world)
+            task = _workload(job, options, world)
+            origin, _ = next(iter(find_origins(model).values()))
             if job.settings.auto:
-                (best,) = best_layouts(_anatomy(model, task, options), task, options, 1)
+                (best,) = best_layouts(Anatomy(model, task, options, origin.usual_dtype), task, options, 1)
                 print(f"Plan:  {layout_flags(best)}, with a peak of about {show_bytes(sum(best.memory))}", flush=True)
                 choice = best.choice
             else:
                 # A layout that is wrong gets its own refusal from the engine.
                 with suppress(SennitError):
-                    _warn_unless_it_fits(_anatomy(model, task, options), task, options)
+                    _warn_unless_it_fits(Anatomy(model, task, options, origin.usual_dtype), task, options)
     choice = world.gather_objects(choice)[0]
     return replace(job, settings=replace(job.settings, auto=False), options=replace(job.options, **choice))
 
 
-def _task(job: Job, options: Options, world: World) -> Workload:
+def _workload(job: Job, options: Options, world: World) -> Workload:
     settings, device = job.settings, world.device
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
     if settings.memory is not None:
@@ -51,11 +52,6 @@ def _task(job: Job, options: Options, world: World) -> Workload:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_here
     speeds = Speeds.usual(device.type, options.precision)
     return Workload(world.size, ranks_here, memory, settings.batch, settings.seq_len, device.type, speeds)
-
-
-def _anatomy(model: Any, task: Workload, options: Options) -> Anatomy:
-    origin, _ = next(iter(find_origins(model).values()))
-    return Anatomy(model, task, options, origin.usual_dtype)
 
 
 def _warn_unless_it_fits(anatomy: Anatomy, task: Workload, options: Options) -> None:

@@ -11,7 +11,8 @@ import transformers
 
 from sennit.core.layout import Layout
 from sennit.core.world import World
-from sennit.data import can_separate_documents, prepare
+from sennit.data.cache import prepare
+from sennit.data.separation import can_separate_documents
 from sennit.engine import parallelize
 from sennit.files.checkpoint.state import newest_state
 from sennit.train.fitting import fit

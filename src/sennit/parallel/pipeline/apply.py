@@ -63,7 +63,8 @@ class PipelineParallel:
             here = StagePass(carried, outputs[place], cut.stages[stage], known, keys[stage], passes[place].seeding)
             with self._blocks.handled_by(here.call_block):
                 result = passes[place].forward(here.finish)
-            failures.extend([here.failure] if here.failure else [])
+            if here.failure:
+                failures.append(here.failure)
             if here.is_last:
                 return result.reshape(1) * (scale or 1)
             rows = zip(result, messages[stage], strict=True)

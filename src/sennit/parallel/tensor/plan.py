@@ -47,10 +47,9 @@ class TensorPlan:
         """Without `trials` it takes what would come out if they all passed, which is quick even for a large model."""
         skeleton = blueprint.skeleton
         self.splits = plan_splits(skeleton, tp, user_plan) if trials else _first_proposals(skeleton, tp)
-        self.tables, self.whole_tables = find_tables(blueprint, tp), dict[Weight, str]()
-        if trials:
-            self.whole_tables = tables_read_directly(skeleton, self.tables)
-            self.tables = [weights for weights in self.tables if weights[0] not in self.whole_tables]
+        tables = find_tables(blueprint, tp)
+        self.whole_tables = tables_read_directly(skeleton, tables) if trials else {}
+        self.tables = [weights for weights in tables if weights[0] not in self.whole_tables]
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
         group, by_vocabulary = groups.along("tp"), {weight.name for table in self.tables for weight in table}
@@ -99,8 +98,8 @@ def plan_splits(model: nn.Module, tp: int, user_plan: Mapping[str, str] | None) 
 
 def find_pairings(model: nn.Module) -> list[Pairing]:
     # TP never cuts an expert.
-    inside = {joined(path, name) for path, e in find_experts(model).items() for name, _ in e.named_modules()}
-    pairings, taken = [], inside
+    taken = {joined(path, name) for path, e in find_experts(model).items() for name, _ in e.named_modules()}
+    pairings = []
     for pairing in (*pair_by_plan(model, configured_plan(model)), *pair_by_structure(model)):
         if taken.isdisjoint(pairing.linears):
             pairings.append(pairing)
