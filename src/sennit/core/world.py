@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from sennit.core.stopwatch import waiting_for_peers
 from sennit.core.torch_private import timeout_of
 from sennit.errors import LayoutError, SennitError, StorageError
 
@@ -25,6 +26,8 @@ class Group:
     size: int = 1
     index: int = 0
     handle: Any = None
+    for_messages: bool = False
+    """Whether it is a control group. Its collectives hold up no device, and may run beside a step, as a save's do."""
 
     @classmethod
     def of(cls, handle: dist.ProcessGroup | None) -> "Group":
@@ -37,7 +40,8 @@ class Group:
         # gloo reduces a strided view wrongly, and says nothing.
         assert tensor.is_contiguous()
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.handle)
+            with self._waiting():
+                dist.all_reduce(tensor, group=self.handle)
         return tensor
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -45,14 +49,19 @@ class Group:
         if self.size == 1:
             return tensor[None]
         stacked = tensor.new_empty((self.size, *tensor.shape))
-        dist.all_gather(list(stacked.unbind()), tensor.contiguous(), group=self.handle)
+        with self._waiting():
+            dist.all_gather(list(stacked.unbind()), tensor.contiguous(), group=self.handle)
         return stacked
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         assert tensor.is_contiguous()
         if self.size > 1:
-            dist.broadcast(tensor, group=self.handle, group_src=source)
+            with self._waiting():
+                dist.broadcast(tensor, group=self.handle, group_src=source)
         return tensor
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.for_messages else waiting_for_peers()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self
@@ -139,7 +148,7 @@ def start_process_group(backend: str | None = None, **keywords: Any) -> None:
 
 
 def _new_host_group() -> Group:
-    return Group.of(dist.new_group(backend="gloo", timeout=timeout_of(dist.group.WORLD)))
+    return replace(Group.of(dist.new_group(backend="gloo", timeout=timeout_of(dist.group.WORLD))), for_messages=True)
 
 
 def _choose_device() -> torch.device:

@@ -81,7 +81,10 @@ class Engine:
 
     @property
     def seconds(self) -> dict[str, float]:
-        """This rank's time in the last step: "forward", "backward", "sync" and "update"."""
+        """This rank's time in the last step: "forward", "backward", "sync" and "update".
+
+        "wait" is how much of those went to waiting for other ranks' tensors.
+        """
         return dict(self._seconds)
 
     def step(self, batch: Batch, *, local: bool = False) -> Report:
