@@ -3,29 +3,40 @@
 Run `python benchmarks/chart.py RUN.json ...`, on files that `make bench ARGS="--json RUN.json"` wrote.
 """
 
-import json
-import sys
+import argparse
 from pathlib import Path
 from statistics import median
 
+import results
 from matplotlib.figure import Figure
+from workloads import JOBS
 
-TITLES = {"fine, fp32": "64 experts, top-8", "coarse, fp32": "8 experts, top-2"}
-PEERS = "DDP", "DeepSpeed AutoEP", "transformers EP"
+ORDER = results.SENNIT, "DDP", "DeepSpeed AutoEP", "transformers EP", results.PADDING_FREE
+COLORS = {results.SENNIT: "#2166ac", results.PADDING_FREE: "#d5dae0"}
 
 
 def main() -> None:
-    runs = [json.loads(Path(name).read_text()) for name in sys.argv[1:]]
-    figure = Figure(figsize=(8, 2.1), layout="constrained")
-    for axes, (case, title) in zip(figure.subplots(1, 2, sharey=True), TITLES.items(), strict=True):
-        seconds = [{name: median(result["seconds"]) for name, result in run[case].items()} for run in runs]
-        ratios = [median(each[name] / each["Sennit"] for each in seconds) for name in ("Sennit", *PEERS)]
-        bars = axes.barh(["Sennit", *PEERS], ratios, color=["#2166ac"] + ["#aab3bf"] * len(PEERS))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/images/speed.png")
+    arguments = parser.parse_args()
+    races = results.read(arguments.runs)
+    if missing := [name for name in JOBS if f"{name}, fp32" not in races]:
+        parser.error(f"The files have no fp32 run of {', '.join(missing)}. Add one that has.")
+    figure = Figure(figsize=(8, 5.2), layout="constrained")
+    longest = 0.0
+    for axes, (name, job) in zip(figure.subplots(3, 2, sharex=True).flat, JOBS.items(), strict=True):
+        runs = races[f"{name}, fp32"]
+        in_runs = {each: [run.ratio(each) for run in runs if each in run.contenders] for each in ORDER}
+        ratios = {each: median(values) for each, values in in_runs.items() if values}
+        names = ["peft with DDP" if job.lora and each == "DDP" else each for each in ratios]
+        bars = axes.barh(names, ratios.values(), color=[COLORS.get(each, "#aab3bf") for each in ratios])
         axes.bar_label(bars, fmt="%.2f", padding=4)
-        axes.set(title=title, xlim=(0, 1.15 * max(ratios)), ylim=(len(PEERS) + 0.6, -0.6))
+        longest = max(longest, *ratios.values())
+        axes.set(title=job.title, xlim=(0, 1.2 * longest), ylim=(max(4, len(ratios)) - 0.4, -0.6))
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("Time of a training step, as a multiple of Sennit's (two CPU ranks, fp32)", fontsize=10)
-    figure.savefig(Path(__file__).parents[1] / "docs/images/speed.png", dpi=110)
+    figure.savefig(arguments.out, dpi=110)
 
 
 if __name__ == "__main__":

@@ -1,127 +1,122 @@
-"""A whole training step, beside PyTorch DDP, transformers' expert parallelism and DeepSpeed's AutoEP.
+"""A whole training step in six jobs, beside PyTorch DDP, transformers' expert parallelism and DeepSpeed's AutoEP.
 
 Run `make bench`. It exits with 1 if Sennit misses a target in fp32.
 """
 
 import argparse
-import gc
 import json
-import logging
-import statistics
+import pickle
+import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+import results
+import slow_link
 import torch
-import torch.distributed as dist
 import transformers
 import workloads
-from contenders import SETTINGS, Step
-from layout_memory import PeakMemory
+from contenders import Case, contenders_of
+from race import Plan, race
+from results import SENNIT, Race
+from workloads import JOBS, SHAPES, Job
 
 from sennit.core.launch import run_ranks
 
-TARGETS = {"fine": 1.3, "coarse": 1.15}
+CLOSE = 1.05
+# Imported once, and not by the ranks of each job.
+PRELOADED = "peft", "transformers.models.qwen3_moe.modeling_qwen3_moe"
 
 
-def batch(number: int) -> torch.Tensor:
-    shape = workloads.ROWS, workloads.LENGTH
-    return torch.randint(workloads.VOCABULARY, shape, generator=torch.Generator().manual_seed(number))
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--precisions", nargs="+", choices=workloads.DTYPES, default=["fp32"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="where to write all timings")
+    parser.add_argument("--settings-from", nargs="+", default=[], help="earlier --json files, whose settings are kept")
+    parser.add_argument(
+        "--close-peers",
+        action="store_true",
+        help=f"leave out the peers that took over {CLOSE} times as long as the fastest one in --settings-from",
+    )
+    parser.add_argument("--link-rate", type=float, help="in MB/s, in place of the rate that the job fine gives")
+    parser.add_argument("--plan", type=Path, help=argparse.SUPPRESS)  # How this script calls itself behind the link.
+    arguments = parser.parse_args()
+    if arguments.rounds < 1 or (arguments.link_rate is not None and arguments.link_rate <= 0):
+        parser.error("--rounds and --link-rate must be above 0.")
+    if arguments.close_peers and not arguments.settings_from:
+        parser.error("--close-peers needs --settings-from.")
+    if "slow-link" in arguments.jobs and arguments.link_rate is None:
+        arguments.jobs.append("fine")
+    return arguments
 
 
-def slowest(value: float) -> float:
-    values = torch.tensor([value], dtype=torch.float64)
-    dist.all_reduce(values, dist.ReduceOp.MAX)
-    return values.item()
+def entrants(job: Job, earlier: list[Race], only_close: bool) -> dict[str, dict[str, str] | None]:
+    settings: dict[str, dict[str, str] | None] = dict.fromkeys(contenders_of(job))
+    for run in earlier:
+        settings |= {name: result["setting"] for name, result in run.contenders.items()}
+    if not (only_close and earlier):
+        return settings
+    close = {name for run in earlier for name in run.contenders if run.ratio(name) <= CLOSE * run.lead}
+    return {name: setting for name, setting in settings.items() if name == SENNIT or name in close}
 
 
-def timed(step: Callable[[torch.Tensor], Any], ids: torch.Tensor) -> float:
-    dist.barrier()
-    start = time.perf_counter()
-    step(ids)
-    return slowest(time.perf_counter() - start)
+def link_rate(fine: Race, precision: str) -> float:
+    """At this rate, sending a copy of a token to each remote expert takes as long as the fastest unhindered step."""
+    payload = workloads.bytes_to_remote_experts(SHAPES["fine"], workloads.DTYPES[precision])
+    return payload / min(map(fine.seconds, fine.contenders))
 
 
-def try_setting(make: Callable[[], Step]) -> tuple[dict[str, float], Step]:
-    """The loss of a first step and the peak memory of a second. They also warm the contender up."""
-    gc.collect()
-    memory = PeakMemory()
-    step = make()
-    loss = torch.tensor([step(batch(0)) / workloads.RANKS])
-    dist.all_reduce(loss)
-    with memory:
-        step(batch(1))
-    facts = {"first_loss": loss.item(), "peak_mib": slowest(memory.peak - memory.start) / 2**20}
-    return facts, step
+def run_here(plan: Plan) -> Race:
+    return run_ranks(race, workloads.RANKS, plan, preload=PRELOADED)[0]
 
 
-def race(folder: Path, name: str, precision: str, rounds: int, chosen: dict[str, str]) -> dict[str, dict[str, Any]]:
-    logging.disable(logging.WARNING)
-    transformers.logging.disable_progress_bar()
-    results: dict[str, dict[str, Any]] = {}
-    steps: dict[str, Callable[[torch.Tensor], Any]] = {}
-    for contender, settings in SETTINGS.items():
-        best = float("inf")
-        for setting in [chosen[contender]] if chosen else settings:
-            facts, step = try_setting(lambda make=settings[setting]: make(folder, precision))
-            seconds = 0 if chosen else min(timed(step, batch(number)) for number in (2, 3))
-            if seconds < best:
-                best, steps[contender], results[contender] = seconds, step, {"setting": setting, **facts}
-            del step
-    products = workloads.products_alone(workloads.layers_of_a_rank(workloads.SHAPES[name]), workloads.DTYPES[precision])
-    for label, run in products.items():
-        steps[label], results[label] = lambda _, run=run: run(), {}
-    names = list(steps)
-    for number in range(rounds):
-        for contender in names[number % len(names) :] + names[: number % len(names)]:
-            results[contender].setdefault("seconds", []).append(timed(steps[contender], batch(5 + number)))
-    return results
+def run_behind_link(plan: Plan) -> Race:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "plan")
+        file.write_bytes(pickle.dumps(plan))
+        command = [sys.executable, __file__, "--plan", str(file)]
+        subprocess.run(slow_link.behind_link(plan.link_rate, command), check=True)
+        return pickle.loads(file.with_name("race").read_bytes())
 
 
-def show(title: str, results: dict[str, dict[str, Any]]) -> float:
-    """Returns how many times as fast as the fastest peer Sennit is."""
-    medians = {contender: statistics.median(result["seconds"]) for contender, result in results.items()}
-    limit = min(medians[label] for label in workloads.PRODUCTS)
-    print(f"\n{title}\n\n| | settings | seconds (range) | against Sennit | products' share | peak MiB | first loss |")
-    print("|---" * 7 + "|")
-    for contender, result in results.items():
-        seconds = f"{medians[contender]:.2f} ({min(result['seconds']):.2f} to {max(result['seconds']):.2f})"
-        ratios = f"{medians[contender] / medians['Sennit']:.2f} | {limit / medians[contender]:.0%}"
-        facts = f"{result['peak_mib']:.0f} | {result['first_loss']:.4f}" if contender in SETTINGS else "|"
-        print(f"| {contender} | {result.get('setting', '')} | {seconds} | {ratios} | {facts} |", flush=True)
-    return min(medians[peer] for peer in SETTINGS if peer != "Sennit") / medians["Sennit"]
+def saved_model(shape: str, folder: Path) -> Path:
+    if not (folder / shape).exists():
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(SHAPES[shape].config()).save_pretrained(folder / shape)
+    return folder / shape
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=workloads.SHAPES, default=list(workloads.SHAPES))
-    parser.add_argument("--precisions", nargs="+", choices=workloads.DTYPES, default=list(workloads.DTYPES))
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--json", type=Path, help="where to write all timings")
-    parser.add_argument("--settings-from", type=Path, help="an earlier --json, whose fastest settings are kept")
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     workloads.restart_with_a_steady_allocator()
+    if arguments.plan:
+        plan = pickle.loads(arguments.plan.read_bytes())
+        arguments.plan.with_name("race").write_bytes(pickle.dumps(run_here(plan)))
+        return 0
+    if "slow-link" in arguments.jobs:
+        slow_link.require_namespace()
     transformers.logging.disable_progress_bar()
-    earlier = json.loads(arguments.settings_from.read_text()) if arguments.settings_from else {}
-    all_results, is_met = {}, True
-    for name in arguments.shapes:
-        with tempfile.TemporaryDirectory() as folder:
-            torch.manual_seed(0)
-            transformers.AutoModelForCausalLM.from_config(workloads.SHAPES[name].config()).save_pretrained(folder)
-            for precision in arguments.precisions:
-                title = f"{name}, {precision}"
-                chosen = {contender: result.get("setting") for contender, result in earlier.get(title, {}).items()}
-                job = Path(folder), name, precision, arguments.rounds, chosen
-                all_results[title] = run_ranks(race, workloads.RANKS, *job)[0]
-                lead = show(title, all_results[title])
-                print(f"\nSennit is {lead:.2f} times as fast as the fastest peer.", flush=True)
-                is_met &= precision != "fp32" or lead >= TARGETS[name]
-    if arguments.json:
-        arguments.json.write_text(json.dumps(all_results, indent=1))
-    return int(not is_met)
+    earlier, races = results.read(arguments.settings_from), dict[str, Race]()
+    with tempfile.TemporaryDirectory() as folder:
+        for precision, name in ((each, name) for each in arguments.precisions for name in JOBS):
+            if name not in arguments.jobs:
+                continue
+            job, title, fine, rate = JOBS[name], f"{name}, {precision}", races.get(f"fine, {precision}"), None
+            if job.slow_link:
+                rate = 1e6 * arguments.link_rate if arguments.link_rate else link_rate(fine, precision)
+            case = Case(job, saved_model(job.shape, Path(folder)), precision)
+            settings = entrants(job, earlier.get(title, []), arguments.close_peers)
+            guide = earlier.get(f"fine, {precision}", [fine])[0] if job.shape == "fine" and not job.lora else None
+            plan = Plan(case, arguments.rounds, settings, guide, rate)
+            races[title] = run_behind_link(plan) if job.slow_link else run_here(plan)
+            results.show_race(title, races[title])
+            if arguments.json:
+                arguments.json.write_text(json.dumps({title: asdict(each) for title, each in races.items()}, indent=1))
+    results.show_leads({title: [each] for title, each in races.items()})
+    return int(any(title.endswith("fp32") and each.lead < each.target for title, each in races.items()))
 
 
 if __name__ == "__main__":
