@@ -13,7 +13,7 @@ OLDEST_PYTHON ?= python3.12
 NEWEST_PYTHON ?= python3.11
 
 .PHONY: test-versions test-oldest test-newest
-.PHONY: bench models setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
+.PHONY: bench bench-real models setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
 
 setup: $(READY)
 
@@ -79,3 +79,12 @@ models: $(READY)
 
 bench: .venv-deepspeed/.ready
 	$(WITH_DEEPSPEED) $(BIN)/python benchmarks/step.py $(ARGS)
+
+# TRL too gets a folder of its own. All that it needs is in .venv.
+.venv-trl/.ready: $(READY)
+	rm -rf .venv-trl
+	$(BIN)/pip install --quiet --disable-pip-version-check --target .venv-trl --no-deps trl==1.20.0
+	touch $@
+
+bench-real: .venv-trl/.ready
+	PYTHONPATH="$(CURDIR)/.venv-trl" $(BIN)/python benchmarks/real_job.py $(ARGS)

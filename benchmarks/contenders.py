@@ -53,7 +53,7 @@ def own_rows_in_one(batch: Batch) -> dict[str, Any]:
 def load(case: Case, **keywords: Any) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(case.folder, dtype=DTYPES[case.precision], **keywords)
     if case.job.recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable()
     # `add_lora` only tells peft which weights to adapt.
     return (add_lora(model, LORA_RANK) if case.job.lora else model).train()
 
@@ -137,7 +137,8 @@ def with_deepspeed(case: Case, experts: str, layout: str) -> Step:
         "train_batch_size": ROWS,
         "gradient_clipping": CLIP,
         "bf16": {"enabled": case.precision == "bf16"},
-        "zero_optimization": {"stage": int(layout.removeprefix("ZeRO "))},
+        # The default bucket is 2 GB, many times the model.
+        "zero_optimization": {"stage": int(layout.removeprefix("ZeRO ")), "reduce_bucket_size": 2**24},
         "zero_allow_untested_optimizer": True,
         "steps_per_print": 10**9,
         "expert_parallel": {
