@@ -1,0 +1,98 @@
+"""Two rules of the source that import rules cannot state."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).parents[2] / "src/sennit"
+TREES = {path.relative_to(SOURCE).as_posix(): ast.parse(path.read_text("utf-8")) for path in SOURCE.rglob("*.py")}
+# The reference of `sennit verify` may import nothing from Sennit.
+MAY_BE_PRIVATE = ("core/torch_private.py", "verification/alone.py")
+BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and not name.startswith("_sennit")
+
+
+def names_in(tree):
+    """`(line, name, owner)` for every attribute that is reached, also through a string."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.lineno, node.attr, ast.unparse(node.value)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in BY_NAME:
+            if node.args[1:] and isinstance(node.args[1], ast.Constant):
+                yield node.lineno, node.args[1].value, ast.unparse(node.args[0])
+
+
+def defined_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+OURS = {name for tree in TREES.values() for name in defined_in(tree)}
+# An attribute's owner has no type that we could read, so each private name that is not torch's is listed.
+NOT_TORCHS = {
+    *("_asdict", "_fields", "_replace", "_exit", "_current_frames"),  # Python's
+    *("_init_weights", "_can_record_outputs", "_keep_in_fp32_modules_strict", "_from_config"),  # transformers'
+    *("_attn_implementation", "_apply_post_expert_norm", "_fingerprint"),  # transformers' and datasets'
+    "_read_full_gradient",  # Ours, on a parameter.
+}
+
+
+def private_torch_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                path = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
+                if path.startswith("torch.") and any(map(is_private, path.split("."))):
+                    yield node.lineno, path
+    for line, name, owner in names_in(tree):
+        is_torchs = owner.partition(".")[0] in ("torch", "nn", "dist", "F", "Tensor")
+        if is_private(name) and (is_torchs or name not in OURS | NOT_TORCHS):
+            yield line, f"{owner}.{name}"
+
+
+def forward_assignments(tree):
+    for node in ast.walk(tree):
+        is_stored = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+        if isinstance(node, ast.Attribute) and is_stored and node.attr == "forward" or isinstance(node, ast.Subscript) and is_stored and getattr(node.slice, "value", None) == "forward":
+            yield ast.unparse(node)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("setattr", "__setattr__", "patch.object")):
+            if any(getattr(argument, "value", None) == "forward" for argument in node.args):
+                yield ast.unparse(node)
+
+
+def test_torchs_private_names_stand_in_one_file():
+    trees = {path: tree for path, tree in TREES.items() if path not in MAY_BE_PRIVATE}
+    found = [f"{path}:{line} {name}" for path, tree in trees.items() for line, name in private_torch_names(tree)]
+    assert not found, "Move these to core/torch_private.py, or add them to NOT_TORCHS:\n" + "\n".join(found)
+
+
+def test_only_the_table_of_patches_assigns_a_forward():
+    found = {path: targets for path, tree in TREES.items() if (targets := list(forward_assignments(tree)))}
+    # The second is a module of the pipeline's own, which is given its `forward` when it is made.
+    assert found == {"model/patches.py": ["vars(module)['forward']"], "parallel/pipeline/schedule.py": ["self.forward"]}
+
+
+@pytest.mark.parametrize(
+    ("rule", "code"),
+    [
+        (private_torch_names, "import torch._dynamo"),
+        (private_torch_names, "from torch.utils import _pytree"),
+        (private_torch_names, "torch._C.anything"),
+        (private_torch_names, "module._forward_hooks"),
+        (private_torch_names, "getattr(tensor, '_version')"),
+        (forward_assignments, "module.forward = other"),
+        (forward_assignments, "module.__dict__['forward'] = other"),
+        (forward_assignments, "setattr(module, 'forward', other)"),
+    ],
+)
+def test_the_rules_see_each_spelling(rule, code):
+    assert list(rule(ast.parse(code)))

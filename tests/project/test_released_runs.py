@@ -1,0 +1,43 @@
+"""Run folders that a release stored go on in another layout, as that release's own unbroken run did.
+
+In `fixtures/run-db1f3cf`, `full` and `lora` are what commit db1f3cf left, in /tmp/run, when SIGTERM stopped
+`sennit train model text.txt RECIPE --nproc 2 --ep 2` after step 3. Each has the unbroken run's metrics beside it.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from runs import column
+from sennit.cli import main
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/run-db1f3cf"
+RECIPE = ["--steps", "6", "--batch", "4", "--seq-len", "16", "--lr", "1e-2", "--cache-dir", "cache"]
+COMMAND = ["train", "model", "text.txt", *RECIPE]
+
+
+@pytest.mark.parametrize(
+    ("run", "arguments"),
+    [
+        ("full", [*COMMAND, "--out", "full"]),
+        ("full", ["train", "--config", "full/options.toml", "--ep", "1", "--tp", "2"]),
+        ("lora", [*COMMAND, "--out", "lora", "--lora-rank", "2"]),
+        pytest.param(
+            "lora", ["train", "--config", "lora/options.toml", "--ep", "1", "--zero", "3"], marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_run_of_db1f3cf_resumes(tmp_path, monkeypatch, capfd, run, arguments):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    options = tmp_path / run / "options.toml"
+    options.write_text(options.read_text().replace("/tmp/run", str(tmp_path)))
+    assert column(tmp_path / run, "step") == [1, 2, 3]
+
+    assert main(arguments) == 0
+    assert "Resuming after step 3." in capfd.readouterr().out
+    for name in ("step", "lr", "loss", "aux_loss", "grad_norm"):
+        expected = column(FIXTURE / f"{run}-unbroken", name)
+        assert len(expected) == 6 and column(tmp_path / run, name) == pytest.approx(expected, rel=2e-4), name
+    assert list((tmp_path / run / "model").glob("*.safetensors"))
