@@ -64,7 +64,7 @@ def double_expert_gradients():
 def lose_the_routers_gradient():
     out = dispatch.Dispatcher.dispatch
     return mock.patch.object(
-        dispatch.Dispatcher, "dispatch", lambda trip, hidden, shares: out(trip, hidden, shares.detach())
+        dispatch.Dispatcher, "dispatch", lambda trip, hidden, shares, **more: out(trip, hidden, shares.detach(), **more)
     )
 
 

@@ -38,6 +38,10 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
 def timeout_of(group: Any) -> timedelta | None:
     return getattr(getattr(group._get_backend(group._device_types[0]), "options", None), "_timeout", None)
 

@@ -92,6 +92,10 @@ class World:
             return dist.get_world_size()
         return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
+    @staticmethod
+    def expects_gpus() -> bool:
+        return torch.cuda.is_available() and (not dist.is_initialized() or "nccl" in dist.get_backend_config())
+
     @classmethod
     def join(cls) -> "World":
         """Joins the process group that exists, starts one from torchrun's environment, or runs as one process."""
@@ -152,7 +156,7 @@ def _new_host_group() -> Group:
 
 
 def _choose_device() -> torch.device:
-    if not torch.cuda.is_available() or (dist.is_initialized() and "nccl" not in dist.get_backend_config()):
+    if not World.expects_gpus():
         return HOST
     index, present = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
     # A scheduler that shows each rank one GPU numbers them all 0.

@@ -17,11 +17,12 @@ from sennit.errors import ModelError, OptionError
 from sennit.files.loading import Loader
 from sennit.kernels.experts.grouped import require_triton
 from sennit.model import traits
-from sennit.model.activation_checkpointing import recompute_in_backward
+from sennit.model.activation_checkpointing import outputs_that_backward_never_reads, recompute_in_backward
 from sennit.model.blueprint import LAID_OUT, Blueprint
 from sennit.model.compiling import compile_dense_parts
 from sennit.model.linear import tune_linear_layers
-from sennit.model.structure import check_model
+from sennit.model.norms import fuse_norms
+from sennit.model.structure import check_model, find_experts
 from sennit.objective.balancing import Balancing
 from sennit.objective.batch import Batch
 from sennit.objective.objective import Objective
@@ -55,7 +56,8 @@ def parallelize(
     layout, blueprint = Layout.of(World.expected_size(), settings), Blueprint(model, settings)
     _check(blueprint, optimizer, layout, settings)
     task, balancing = Task(blueprint.model, loss_fn, count_fn), Balancing(blueprint.model, blueprint.weights, settings)
-    plans = Plans.of(blueprint, settings, tp_plan, None if example is None else task.inputs(example, with_loss=True))
+    inputs = None if example is None else task.inputs(example, with_loss=True)
+    plans = Plans.of(blueprint, settings, tp_plan, inputs, layout.ranks, loss_fn is None and not World.expects_gpus())
     loader = Loader(blueprint.model, blueprint.weights, blueprint.adoption.fresh)
 
     # Join the other ranks.
@@ -67,7 +69,7 @@ def parallelize(
     vars(blueprint.model)[LAID_OUT] = True
     blueprint.adoption.hand_over(optimizer)
     parallel = Parallel(plans, blueprint, settings, world)
-    _trade_speed_and_memory(blueprint, settings, world.device)
+    _trade_speed_and_memory(blueprint, parallel, settings)
 
     # Load.
     loader.fill(world, parallel.experts.built_here, seed)
@@ -109,13 +111,18 @@ def _check_on_ranks(world: World, settings: Options, balancing: Balancing) -> No
         log.warning("rebalance_every has no effect: with ep=1 every rank has all experts.")
 
 
-def _trade_speed_and_memory(blueprint: Blueprint, settings: Options, device: torch.device) -> None:
+def _trade_speed_and_memory(blueprint: Blueprint, parallel: Parallel, settings: Options) -> None:
     """The patches that have nothing to do with other ranks."""
+    device = parallel.world.device
     if settings.compile:
         compile_dense_parts(blueprint.model, blueprint.blocks)
     elif device.type == "cpu" and settings.schedule != "zero-bubble":
         # Zero-bubble asks for input and weight gradients in two backwards, and our function would compute both twice.
         tune_linear_layers(blueprint.model)
+        fuse_norms(blueprint.model, blueprint.skeleton)
     if traits.take_over_recomputation(blueprint.model) or settings.recompute:
         for block in blueprint.blocks:
             recompute_in_backward(block, device)
+        unread = outputs_that_backward_never_reads(blueprint.skeleton) if parallel.experts.layers else set()
+        for path, layer in zip(find_experts(blueprint.skeleton), parallel.experts.layers, strict=True):
+            layer.backward_reads_output = path not in unread

@@ -23,6 +23,7 @@ from sennit.model.blueprint import Blueprint
 from sennit.model.host_checks import HostChecks
 from sennit.objective.batch import Batch, MicroBatch, Share, count_rows, padding_mask
 from sennit.objective.objective import Objective, Tally
+from sennit.objective.padding import most_labels, needed_tokens, trimmed
 from sennit.objective.routing import Routing
 from sennit.objective.task import first_output
 from sennit.objective.trials import Trials
@@ -53,6 +54,9 @@ class Step:
         self.rebalancer = Rebalancer(parallel.experts, moments, self.groups.layout, self.world, every)
         self.randomness, self.stopwatch = Randomness(seed, self.device), Stopwatch(self.device)
         self._trials = Trials(objective, blueprint, self.groups, self._trial_loss)
+        self._skips_padding = traits.is_stock_language_model(blueprint.skeleton)
+        # Rows of other lengths would each need a new graph or schedule, or would get other rotary angles.
+        self._trims_rows = not (options.compile or parallel.pipeline or objective.balancing.rotaries)
         waits = self.device.type != "cpu" and traits.stock_model(self.model) is not None
         self._host_checks = HostChecks(blueprint.blocks) if waits else None
 
@@ -95,8 +99,19 @@ class Step:
 
     def forward(self, micro: MicroBatch, tally: Tally, finish: Callable[..., Any]) -> Any:
         """One micro-batch. `finish` gets the balance terms' sums, and the function that makes the loss from those."""
-        objective, task, batch = self.objective, self.objective.task, self.to_device(dict(micro.inputs))
+        objective, task = self.objective, self.objective.task
         uses_own_loss = task.uses_own_loss and not tally.predicting
+        # transformers' own checkpointing, if turned on since, would run a block again without knowing of the padding.
+        may_skip = (
+            uses_own_loss
+            and self._skips_padding
+            and not any(getattr(block, "gradient_checkpointing", False) for block in self.blueprint.blocks)
+        )
+        is_needed = needed_tokens(micro.inputs) if may_skip else None
+        if is_needed is not None and self._trims_rows:
+            rows, is_needed = trimmed(micro.inputs, is_needed)
+            micro = replace(micro, inputs=rows)
+        batch = self.to_device(dict(micro.inputs))
         # Counted as the user gave it, in host memory, so that the host does not wait for the device.
         count = task.count(micro.inputs) if uses_own_loss else None
         inputs = self.to_model(task.inputs(batch, with_loss=not tally.predicting, has_labels=count != 0))
@@ -119,7 +134,11 @@ class Step:
             if torch.is_grad_enabled():
                 during.enter_context(self.stopwatch.timing("forward"))
             if uses_own_loss:
-                during.enter_context(self.parallel.tensor.fusing_loss())
+                during.enter_context(
+                    self.parallel.tensor.fusing_loss(most_labels(micro.inputs) if may_skip and count else None)
+                )
+            if is_needed is not None:
+                during.enter_context(self.parallel.experts.only_for(self.to_device(is_needed.flatten())))
             if self._host_checks:
                 unchanged = {key: micro.inputs[key] for key in inputs if key in batch and inputs[key] is batch[key]}
                 during.enter_context(self._host_checks.until_first_block(inputs, unchanged))

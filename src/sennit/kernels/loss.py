@@ -58,10 +58,18 @@ def summed_cross_entropy(
 ) -> Tensor:
     """The whole vocabulary's loss, in fp32. The gradient of `hidden` is only the held words' share."""
     counted = labels != ignore_index
-    # On a GPU, finding the counted tokens would make the host wait.
-    if hidden.device.type == "cpu" and not counted.all():
-        hidden, labels, counted = hidden[counted], labels[counted], counted[counted]
     return FusedLoss.apply(hidden, weight, bias, labels, counted, transform, vocab_shard, torch.is_grad_enabled())
+
+
+def labelled_rows(hidden: Tensor, labels: Tensor, ignore_index: int, at_most: int | None) -> tuple[Tensor, Tensor]:
+    """Leaves out tokens that have no label. On a GPU it needs a bound, since counting would make the host wait."""
+    is_ignored = labels == ignore_index
+    count = int((~is_ignored).sum()) if labels.is_cpu else at_most
+    # A few tokens, such as each row's last, are not worth a copy of the others.
+    if count is None or count > 0.97 * len(labels):
+        return hidden, labels
+    rows = is_ignored.argsort(stable=True)[:count]
+    return hidden.index_select(0, rows), labels[rows]
 
 
 def chunk_length(vocab_size: int, width: int) -> int:

@@ -1,6 +1,7 @@
 """Matrix products, with a way round two slow paths that `torch.mm` takes on CPUs.
 
-In fp32 it takes MKL, which leaves AVX-512 unused on AMD's processors, at half the speed of oneDNN. In a 16-bit type
+In fp32 it takes MKL, which leaves AVX-512 unused on AMD's processors, at half the speed of oneDNN. On
+Intel's it is the faster of the two. In a 16-bit type
 that the processor has no instructions for, it takes a plain loop, at a tenth of the speed of fp32.
 """
 
@@ -12,7 +13,10 @@ from torch import Tensor, nn
 
 from sennit.core.torch_private import cpu_multiplies, onednn_linear, view_without_alias
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+IS_INTEL = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
+HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512" and not IS_INTEL
+)
 ROW_STEP = 16
 """oneDNN builds and keeps a kernel for each shape, so an expert's rows are filled up to a multiple of this."""
 LEAST_WEIGHT = 2**14

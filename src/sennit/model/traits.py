@@ -66,6 +66,11 @@ def predicts_next_token(model: nn.Module) -> bool | None:
     return None if stock is None else stock.can_generate() and not stock.config.is_encoder_decoder
 
 
+def is_stock_language_model(model: nn.Module) -> bool:
+    """Whether it is one of transformers' own classes, which `make models` tries, and not a subclass or remote code."""
+    return type(model).__module__.startswith("transformers.") and bool(predicts_next_token(model))
+
+
 def find_routers(model: nn.Module) -> list[tuple[nn.Module, int]]:
     """The modules that transformers takes `router_logits` from, and the logits' place in their output."""
     found = {}

@@ -1,5 +1,7 @@
 """Carries the plans out on this rank: patches the model's modules, and allocates its share of the weights."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -10,6 +12,7 @@ from sennit.core.weights import own_buffers
 from sennit.core.world import World
 from sennit.model import traits
 from sennit.model.blueprint import Blueprint
+from sennit.model.patches import Patch, replace_forward
 from sennit.options import Options
 from sennit.parallel.expert.apply import ExpertParallel
 from sennit.parallel.pipeline.apply import PipelineParallel
@@ -17,7 +20,8 @@ from sennit.parallel.pipeline.schedule import Scheduler
 from sennit.parallel.pipeline.stage import placeholder
 from sennit.parallel.plan import Plans
 from sennit.parallel.tensor.apply import TensorParallel
-from sennit.parallel.zero.apply import Root, Storage
+from sennit.parallel.zero.apply import HeadGate, Root, Storage
+from sennit.parallel.zero.lookup import look_up
 from sennit.parallel.zero.plan import master_dtype
 from sennit.parallel.zero.stores import LocalStore
 
@@ -44,6 +48,15 @@ class Parallel:
         # So below ZeRO 2, where it costs little memory, such a model is a single FSDP unit.
         dense_units = blocks if options.zero >= 2 or traits.inner_stock_models(model) else []
         self.root = Root(model)
+        self.root.gates = nn.ModuleList(HeadGate(model.get_submodule(path)) for path in plans.zero.early_heads)
+        dense_units = [*dense_units, *self.root.gates]
+        for weight in (weight for weight in weights if weight.name.removesuffix(".weight") in plans.zero.looked_up):
+            if weight.region.shape != weight.shape:
+                replace_forward(
+                    embedding := weight.slots[0][0],
+                    Patch.SHARDING,
+                    partial(look_up, embedding, self.groups.along("dp")),
+                )
         units = [*self.experts.units, *((unit, self.groups.along("dp")) for unit in (*dense_units, self.root))]
         self.storage = Storage(weights, units, world, options.zero, blueprint.dtype)
         for store in (store for store in self.storage.trainable if isinstance(store, LocalStore)):

@@ -3,13 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
+from torch import nn
+
 from sennit.core.groups import Groups
-from sennit.core.weights import Weight
+from sennit.core.weights import Weight, own_parameters, weights_in
+from sennit.model import traits
 from sennit.model.blueprint import Blueprint
 from sennit.options import Options
 from sennit.parallel.expert.plan import ExpertPlan
 from sennit.parallel.pipeline.plan import PipelinePlan, Survey
 from sennit.parallel.tensor.plan import TensorPlan
+from sennit.parallel.tensor.tables import find_heads, tables_read_directly
 from sennit.parallel.zero.plan import ZeroPlan
 
 
@@ -22,14 +26,51 @@ class Plans(NamedTuple):
     zero: ZeroPlan
 
     @classmethod
-    def of(cls, blueprint: Blueprint, options: Options, tp_plan: Any, example: Mapping[str, Any] | None) -> "Plans":
+    def of(
+        cls,
+        blueprint: Blueprint,
+        options: Options,
+        tp_plan: Any,
+        example: Mapping[str, Any] | None,
+        ranks: int = 1,
+        may_look_up: bool = False,
+    ) -> "Plans":
         """Refuses what cannot be laid out correctly. It needs no ranks, and leaves the model as it is."""
         experts, tensor = ExpertPlan(blueprint, options), TensorPlan(blueprint, options.tp, tp_plan)
         pipeline = PipelinePlan(Survey(blueprint.skeleton, example), options).rehearse() if options.pp > 1 else None
-        return cls(pipeline, experts, tensor, ZeroPlan(options.zero))
+        has_replicas = ranks > options.tp * options.pp
+        zero = plan_zero(blueprint, options, may_look_up) if has_replicas else ZeroPlan(options.zero)
+        return cls(pipeline, experts, tensor, zero)
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
         for weight in weights:
             weight.replicas = groups.along("dp")
         for plan in filter(None, cast(Any, self)):
             plan.shard(weights, groups)
+
+
+def plan_zero(blueprint: Blueprint, options: Options, may_look_up: bool, trials: bool = True) -> ZeroPlan:
+    """Finds the embeddings and heads that ZeRO can treat apart from the rest: untied, and read by no other code.
+
+    `may_look_up` says that the run is on CPUs, and that no loss function of the user's could read an embedding.
+    """
+    model: Any = blueprint.model
+    in_blocks = {module for block in blueprint.blocks for module in block.modules()}
+    ends = find_heads(model) if options.zero in (1, 2) else []
+    # A multimodal model may look more tokens up on the ranks that have images.
+    if (
+        may_look_up
+        and options.zero > 0
+        and options.tp == 1
+        and traits.is_stock_language_model(model)
+        and not model.config.sub_configs
+    ):
+        ends += [
+            end for end in [model.get_input_embeddings()] if type(end) is nn.Embedding and "forward" not in vars(end)
+        ]
+    tables = {end: weights_in(end, blueprint.weights) for end in ends if end not in in_blocks}
+    tables = {end: own for end, own in tables.items() if len(own) == len(own_parameters(end)) and own[0].trainable}
+    read_directly = tables_read_directly(blueprint.skeleton, list(tables.values())) if trials else {}
+    paths = {own[0].name.removesuffix(".weight"): end for end, own in tables.items() if own[0] not in read_directly}
+    embeddings = tuple(path for path, end in paths.items() if isinstance(end, nn.Embedding))
+    return ZeroPlan(options.zero, embeddings, tuple(path for path in paths if path not in embeddings))

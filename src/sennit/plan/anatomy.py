@@ -17,9 +17,8 @@ from sennit.objective.balancing import Balancing
 from sennit.options import Options
 from sennit.parallel.expert.plan import ExpertPlan
 from sennit.parallel.pipeline.plan import PipelinePlan, Survey
-from sennit.parallel.plan import Plans
+from sennit.parallel.plan import Plans, plan_zero
 from sennit.parallel.tensor.plan import TensorPlan, find_pairings
-from sennit.parallel.zero.plan import ZeroPlan
 from sennit.plan.activations import OUTSIDE, Kept, measure
 from sennit.plan.workload import Workload
 
@@ -60,6 +59,8 @@ class Anatomy:
         self.most_ep = min((len(layer.down_proj) for layer in experts.values()), default=1)
         self.vocab_size, self.hidden = model.get_input_embeddings().weight.shape
         # A search asks the same many times.
+        on_cpu = task.device == "cpu"
+        self._zero_plan = cache(lambda tp, zero: plan_zero(blueprint, Options(tp=tp, zero=zero), on_cpu, trials=False))
         self.tensor_plan = cache(lambda tp: TensorPlan(blueprint, tp, None, trials=False))
         self._ranks, self._kinds, self._groups = cache(self._find_ranks), cache(self._find_kinds), cache(Groups)
         self._pipeline_plan = cache(lambda options: PipelinePlan(self._survey, options))
@@ -98,7 +99,8 @@ class Anatomy:
     def parts(self, piece: ModelPiece, layout: Layout, zero: int) -> list[Weight]:
         """The records that the engine would make on the first rank of a stage, which has the most of everything."""
         weights = [replace(weight, summed_over=[]) for weight in piece.weights]
-        Plans(None, self._experts, self.tensor_plan(layout.tp), ZeroPlan(zero)).shard(weights, self._groups(layout, 0))
+        plans = Plans(None, self._experts, self.tensor_plan(layout.tp), self._zero_plan(layout.tp, zero))
+        plans.shard(weights, self._groups(layout, 0))
         return weights
 
     def check(self, layout: Layout, options: Options) -> None:

@@ -103,6 +103,8 @@ def initialize(
         model,
         # Without an optimizer, the engine only runs the model.
         optimizer or torch.optim.SGD(parameters),
+        # The script makes its own loss, and may read any weight for it. This one is never called.
+        loss_fn=lambda output, _: output,
         zero=stage,
         precision=settings.precision,
         clip=settings["gradient_clipping"] or None,

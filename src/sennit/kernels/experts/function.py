@@ -61,7 +61,8 @@ class _FusedExperts(torch.autograd.Function):
             MainGrad(weight) if needed and main_grad is None else None
             for weight, main_grad, needed in zip_longest(weights, ctx.spec.main_grads, ctx.needs_input_grad[5:])
         ]
-        spec = replace(ctx.spec, main_grads=tuple(a or b for a, b in zip_longest(ctx.spec.main_grads, temporary)))
+        main_grads = tuple(a or b for a, b in zip_longest(ctx.spec.main_grads, temporary))
+        spec = replace(ctx.spec, main_grads=main_grads, needs_grad_input=ctx.needs_input_grad[0])
         for main_grad in filter(None, spec.main_grads):
             # Experts with no token have a gradient of zero, which is not the same to an optimizer as none.
             main_grad.used = True

@@ -46,6 +46,8 @@ def forward(
     preact = up.forward(times, steps.gather(hidden, routes.tokens))
     if stacks.up_bias is not None:
         preact += stacks.up_bias[routes.experts]
+    if not spec.needs_output:
+        return torch.zeros_like(hidden), [preact]
     result = down.forward(times, steps.activate(preact, routing_weights))
     if stacks.down_bias is not None:
         result.addcmul_(routing_weights, stacks.down_bias[routes.experts])
@@ -60,7 +62,7 @@ def backward(
     routes: Routes,
     stacks: Stacks,
     spec: ExpertsSpec,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor | None, torch.Tensor]:
     up, down = Projection.both(stacks, spec)
     up_bias_grad, down_bias_grad = spec.main_grads[2:4]
     routes, routing_weights, is_routed = _absorb_strays(routes, routing_weights)
@@ -81,7 +83,9 @@ def backward(
     down.add_gradients(times, add_product, weighted, grad_result)
     if down_bias_grad is not None:
         down_bias_grad.add_all(sum_by_expert(grad_result * routing_weights))
-    grad_input = steps.combine(up.backward(times, grad_preact), _places(routes, len(hidden)))
+    grad_input = None
+    if spec.needs_grad_input:
+        grad_input = steps.combine(up.backward(times, grad_preact), _places(routes, len(hidden)))
     if any(up.main_grads):
         up.add_gradients(times, add_product, steps.gather(hidden, routes.tokens), grad_preact)
     if up_bias_grad is not None:

@@ -1,12 +1,13 @@
 """The CPU path: one expert at a time, so that its tokens stay in cache from the gather to the combine."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from sennit.kernels.experts.main_grad import MainGrad
+from sennit.kernels.experts.cpu_steps import steps_for
 from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
 from sennit.kernels.experts.projection import Projection
 from sennit.kernels.products import ROW_STEP, is_tuned, multiply
@@ -19,21 +20,47 @@ class Block(NamedTuple):
 
     expert: int
     slots: slice
-    length: int
-    tokens: torch.Tensor  # [length + filling]
-    routing_weights: torch.Tensor  # [length + filling, 1]
-
-    def times(self, rows: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
-        return multiply(rows, stack[self.expert])
-
-    def add_product(self, main_grad: MainGrad, left: torch.Tensor, right: torch.Tensor) -> None:
-        main_grad.add_product(self.expert, left.T, right)
-
-    def add_rows(self, total: torch.Tensor, rows: torch.Tensor) -> None:
-        total.index_add_(0, self.tokens[: self.length], rows[: self.length].float())
+    tokens: Tensor  # [length]
+    filled_tokens: Tensor  # [length + filling]
+    routing_weights: Tensor  # [length + filling, 1]
 
 
-def _blocks(routes: Routes, routing_weights: torch.Tensor, stacks: Stacks) -> Iterator[Block]:
+class OneAtATime:
+    """A `Projection`, applied to one expert's rows.
+
+    A low-rank update's thin products are made as [rank, rows], and from rows of the factors. The other way round, a
+    CPU's BLAS takes up to three times as long.
+    """
+
+    def __init__(self, projection: Projection) -> None:
+        self._stack, self._transposed, self._a, b, self.main_grads = projection
+        self._b = None if b is None else b.mT.contiguous()  # [experts, rank, out]
+
+    def forward(self, expert: int, input: Tensor) -> Tensor:
+        output = multiply(input, self._stack[expert])
+        if self._a is None or self._b is None:
+            return output
+        return output.addmm_(self._a[expert].mm(input.T).T, self._b[expert])
+
+    def through_b(self, expert: int, grad_output: Tensor) -> Any:
+        """What both of the next two need, if there is an update: [rank, rows]."""
+        return None if self._b is None else self._b[expert].mm(grad_output.T)
+
+    def backward(self, expert: int, grad_output: Tensor, through_b: Any) -> Tensor:
+        grad_input = multiply(grad_output, self._stack[expert].T)
+        return grad_input if self._a is None else grad_input.addmm_(through_b.T, self._a[expert])
+
+    def add_gradients(self, expert: int, input: Tensor, grad_output: Tensor, through_b: Any) -> None:
+        main_grad, a_grad, b_grad = self.main_grads
+        if main_grad is not None:
+            main_grad.add_product(expert, *((input.T, grad_output) if self._transposed else (grad_output.T, input)))
+        if a_grad is not None:
+            a_grad.add_product(expert, through_b, input)
+        if b_grad is not None and self._a is not None:
+            b_grad.add(expert, self._a[expert].mm(input.T).mm(grad_output).T)
+
+
+def _blocks(routes: Routes, routing_weights: Tensor, stacks: Stacks) -> Iterator[Block]:
     tokens, step = F.pad(routes.tokens, (0, ROW_STEP)), ROW_STEP if is_tuned(stacks.down) else 1
     begin = 0
     for expert, end in enumerate(routes.ends.tolist()):
@@ -42,61 +69,67 @@ def _blocks(routes: Routes, routing_weights: torch.Tensor, stacks: Stacks) -> It
             start, stop = (begin + (end - begin) * edge // parts for edge in (part, part + 1))
             filling = (start - stop) % step if stop - start > step else 0
             weights = F.pad(routing_weights[start:stop], (0, 0, 0, filling)) if filling else routing_weights[start:stop]
-            yield Block(expert, slice(start, stop), stop - start, tokens[start : stop + filling], weights)
+            own = tokens[start:stop]
+            yield Block(expert, slice(start, stop), own, tokens[start : stop + filling] if filling else own, weights)
         begin = end
 
 
-def supports(hidden: torch.Tensor, routes: Routes, stacks: Stacks) -> bool:
+def supports(hidden: Tensor, routes: Routes, stacks: Stacks) -> bool:
     return True
 
 
 def forward(
-    hidden: torch.Tensor, routing_weights: torch.Tensor, routes: Routes, stacks: Stacks, spec: ExpertsSpec
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    up, down = Projection.both(stacks, spec)
+    hidden: Tensor, routing_weights: Tensor, routes: Routes, stacks: Stacks, spec: ExpertsSpec
+) -> tuple[Tensor, list[Tensor]]:
+    up, down = map(OneAtATime, Projection.both(stacks, spec))
+    steps = steps_for(spec.activation, hidden, stacks.up, stacks.down)
     output, preacts = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device), []
     for block in _blocks(routes, routing_weights, stacks):
-        preact = up.forward(block.times, hidden.index_select(0, block.tokens))
+        preact = up.forward(block.expert, steps.gather(hidden, block.filled_tokens))
         if stacks.up_bias is not None:
             preact += stacks.up_bias[block.expert]
-        result = down.forward(block.times, spec.activation(preact).mul_(block.routing_weights))
+        preacts.append(preact)
+        if not spec.needs_output:
+            continue
+        result = down.forward(block.expert, steps.activate(preact, block.routing_weights))
         if stacks.down_bias is not None:
             result.addcmul_(block.routing_weights, stacks.down_bias[block.expert])
-        block.add_rows(output, result)
-        preacts.append(preact)
+        steps.scatter_add(output, block.tokens, result)
     return output.to(hidden.dtype), preacts
 
 
 def backward(
-    grad_output: torch.Tensor,
-    hidden: torch.Tensor,
-    routing_weights: torch.Tensor,
-    preacts: Sequence[torch.Tensor],
+    grad_output: Tensor,
+    hidden: Tensor,
+    routing_weights: Tensor,
+    preacts: Sequence[Tensor],
     routes: Routes,
     stacks: Stacks,
     spec: ExpertsSpec,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    up, down = Projection.both(stacks, spec)
+) -> tuple[Tensor, Tensor]:
+    up, down = map(OneAtATime, Projection.both(stacks, spec))
+    steps = steps_for(spec.activation, hidden, stacks.up, stacks.down)
     up_bias_grad, down_bias_grad = spec.main_grads[2:4]
     grad_input = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device)
     grad_routing = torch.zeros(len(routing_weights), dtype=torch.float32, device=hidden.device)
     for block, preact in zip(_blocks(routes, routing_weights, stacks), preacts, strict=True):
         expert, routing_weight = block.expert, block.routing_weights
-        grad_result = grad_output.index_select(0, block.tokens)
-        activated, pullback = spec.activation.with_pullback(preact)
-        grad_weighted = down.backward(block.times, grad_result)
-        grad_weight = torch.sum(grad_weighted * activated, dim=1, dtype=torch.float32)
+        grad_result = steps.gather(grad_output, block.filled_tokens)
+        through_b = down.through_b(expert, grad_result)
+        grad_weighted = down.backward(expert, grad_result, through_b)
+        weighted, grad_preact, grad_weight = steps.activate_backward(preact, routing_weight, grad_weighted)
         if stacks.down_bias is not None:
             grad_weight += grad_result @ stacks.down_bias[expert]
-        grad_routing[block.slots] = grad_weight[: block.length]
+        grad_routing[block.slots] = grad_weight[: len(block.tokens)]
         if any(down.main_grads):
-            down.add_gradients(block.times, block.add_product, activated * routing_weight, grad_result)
+            down.add_gradients(expert, weighted, grad_result, through_b)
         if down_bias_grad is not None:
             down_bias_grad.add(expert, routing_weight[:, 0] @ grad_result)
-        grad_preact = pullback(grad_weighted.mul_(routing_weight))
-        block.add_rows(grad_input, up.backward(block.times, grad_preact))
+        through_b = up.through_b(expert, grad_preact)
+        if spec.needs_grad_input:
+            steps.scatter_add(grad_input, block.tokens, up.backward(expert, grad_preact, through_b))
         if any(up.main_grads):
-            up.add_gradients(block.times, block.add_product, hidden.index_select(0, block.tokens), grad_preact)
+            up.add_gradients(expert, steps.gather(hidden, block.filled_tokens), grad_preact, through_b)
         if up_bias_grad is not None:
             up_bias_grad.add(expert, grad_preact.sum(0, dtype=torch.float32))
     return grad_input.to(hidden.dtype), grad_routing

@@ -1,6 +1,6 @@
 """The main gradient: an fp32 sum that the expert kernel writes into, without a detour through autograd."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -65,3 +65,33 @@ class MainGrad:
     def reset(self) -> None:
         self._written.clear()
         self.used = False
+
+
+class Postponed:
+    """The weight gradients of one backward of the kernel, put off until the caller has time for them."""
+
+    def __init__(self, main_grads: Sequence[MainGrad]) -> None:
+        self.main_grads = main_grads
+        self._queues: dict[MainGrad, list[Callable[[], None]]] = {}
+
+    def begin(self, *_: object) -> None:
+        # One that has a queue is being put off for longer by another, such as the zero-bubble schedule.
+        for main_grad in (each for each in self.main_grads if each.deferred is None):
+            main_grad.deferred = self._queues[main_grad] = []
+
+    def end(self) -> Callable[[], None]:
+        """Stops putting products off, and returns what runs those that were."""
+        products = [product for queue in self._queues.values() for product in queue]
+        for main_grad in self._queues:
+            main_grad.deferred = None
+        self._queues = {}
+
+        @torch.no_grad()
+        def run() -> None:
+            while products:
+                products.pop(0)()
+
+        return run
+
+    def run(self) -> None:
+        self.end()()

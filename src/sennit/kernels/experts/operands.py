@@ -31,6 +31,9 @@ class ExpertsSpec:
     """In the order of `Stacks`. A weight with none gets its gradient through autograd."""
     kernels: str = "torch"
     """Whose kernels run between the grouped products: "torch" or "triton"."""
+    needs_output: bool = True
+    """False in a run that only makes again what backward reads. The output is then left at zero."""
+    needs_grad_input: bool = True
 
     def as_right_operand(self, stack: torch.Tensor) -> torch.Tensor:
         """[experts, in, out]"""

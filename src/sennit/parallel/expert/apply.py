@@ -1,8 +1,10 @@
 """Gives each MoE layer its dispatch and combine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from sennit.core.groups import Groups
 from sennit.core.region import Region
@@ -36,6 +38,17 @@ class ExpertParallel:
                 self.stacks[layer] = {name: by_name[joined(path, name)] for name in layer.stacked.names}
             elif module.ranks:
                 self._name_all_experts(layer, path, weights)
+
+    @contextmanager
+    def only_for(self, is_needed: Tensor | None) -> Iterator[None]:
+        """Within it, only these of a pass's tokens go to experts."""
+        for layer in self.layers:
+            layer.is_needed = is_needed
+        try:
+            yield
+        finally:
+            for layer in self.layers:
+                layer.is_needed = None
 
     def attach_main_grad(self, weight: Weight) -> MainGrad | None:
         """Gives an untied stack of experts a main gradient: an fp32 buffer that the kernel accumulates into."""

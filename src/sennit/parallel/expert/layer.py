@@ -8,14 +8,16 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from sennit.core.collectives import gather_from, scatter_to
 from sennit.core.layout import even_lengths
 from sennit.core.randomness import seeded
-from sennit.core.torch_private import children_of
+from sennit.core.replay import is_replaying, remembered
+from sennit.core.torch_private import children_of, is_in_backward
 from sennit.core.world import Group
 from sennit.errors import ModelError
+from sennit.kernels.experts.main_grad import MainGrad, Postponed
 from sennit.model.patches import Patch, is_patched, replace_forward
 from sennit.model.structure import count_experts, find_experts
 from sennit.moe.experts import ExpertList, run_modules
@@ -39,6 +41,10 @@ class ShardedExperts:
         self.group = group
         self.tensor = tensor
         self.placement = Placement.even(count_experts(module), group.size)
+        self.is_needed: Tensor | None = None
+        """During a pass, [tokens]: false for padding that the loss cannot depend on. That goes to no expert."""
+        self.backward_reads_output = True
+        """If not, the block's second run under activation checkpointing needs no down projection and no combine."""
         replace_forward(module, Patch.SHARDING, self)
 
     @staticmethod
@@ -51,20 +57,23 @@ class ShardedExperts:
     def held(self) -> list[int]:
         return self.placement.held[self.group.index]
 
-    def __call__(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
-    ) -> torch.Tensor:
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         hidden = hidden_states.reshape(-1, hidden_states.shape[-1])  # [tokens, hidden]
         index = top_k_index.reshape(-1, top_k_index.shape[-1]).long()  # [tokens, k]
+        is_needed = remembered(lambda: self.is_needed)
+        if is_needed is not None and len(is_needed) == len(index):
+            index = index.masked_fill(~is_needed[:, None], self.placement.experts)
         weights, lengths = top_k_weights.reshape(index.shape), even_lengths(len(index), self.tensor.size)
+        needs_output = self.backward_reads_output or not is_replaying()
         if self.tensor.size > 1:
             hidden, weights, index = (scatter_to(self.tensor, rows, 0) for rows in (hidden, weights, index))
         if self.group.size == 1:
-            output = self._run_here(hidden, index, weights, None)
+            output = self._run_here(hidden, index, weights, None, needs_output)
         else:
-            dispatcher = Dispatcher.plan(index, self.placement, self.group)
-            arrived, weights, slots = dispatcher.dispatch(hidden, weights)
-            output = dispatcher.combine(self._run_here(arrived, slots, weights, dispatcher.routed))
+            output = self._run_everywhere(hidden, index, weights, needs_output)
+        if not needs_output:
+            # Nothing depends on these values. If anything did, NaN would not let it pass unseen.
+            return torch.full_like(hidden_states, torch.nan).requires_grad_(output.requires_grad).clone()
         if self.tensor.size > 1:
             output = gather_from(self.tensor, output, 0, lengths)
         if output.shape != hidden_states.shape:
@@ -72,9 +81,40 @@ class ShardedExperts:
             output = output.view(hidden_states.shape).clone()
         return output.to(hidden_states.dtype)
 
+    def _run_everywhere(self, hidden: Tensor, index: Tensor, weights: Tensor, needs_output: bool) -> Tensor:
+        """Half of this rank's experts work on the tokens that stay during the dispatch, and half during the combine."""
+        dispatcher = remembered(lambda: Dispatcher.plan(index, self.placement, self.group, self._keeps_own(hidden)))
+
+        def run_staying(second_half: bool) -> list[Tensor]:
+            if (slots := dispatcher.staying) is None:
+                return []
+            slots = slots.masked_fill((slots >= len(self.held) // 2) != second_half, self.placement.experts)
+            return [self._run_here(hidden, slots, weights, None, needs_output)]
+
+        postponed = Postponed(self._main_grads_to_postpone(hidden))
+        arriving = dispatcher.dispatch(hidden, weights, meanwhile=postponed.run)
+        own = run_staying(False)
+        arrived, arrived_weights, slots = arriving()
+        results = self._run_here(arrived, slots.long(), arrived_weights, dispatcher.routed, needs_output)
+        if arrived.requires_grad and postponed.main_grads:
+            results.register_hook(postponed.begin)
+        # A checkpoint stops its second run at the last tensor that backward needs. No exchange may then be under way.
+        returning = None if is_in_backward() else dispatcher.combine(results)
+        own += run_staying(True)
+        if not needs_output:
+            return results
+        (output,) = (returning or dispatcher.combine(results))()
+        return output + (own[0] + own[1]) if own else output
+
+    def _keeps_own(self, hidden: Tensor) -> bool:
+        return False
+
+    def _main_grads_to_postpone(self, hidden: Tensor) -> list[MainGrad]:
+        return []
+
     def _run_here(
-        self, hidden: torch.Tensor, slots: torch.Tensor, top_k_weights: torch.Tensor, routed: int | None
-    ) -> torch.Tensor:
+        self, hidden: Tensor, slots: Tensor, weights: Tensor, routed: int | None, needs_output: bool
+    ) -> Tensor:
         raise NotImplementedError
 
 
@@ -83,10 +123,18 @@ class ShardedStacks(ShardedExperts):
         super().__init__(module, group, tensor)
         self.stacked = Stacked(module)
 
+    def _keeps_own(self, hidden: Tensor) -> bool:
+        # The CPU takes one expert at a time anyway. On a GPU each further call passes over all weight gradients.
+        return hidden.is_cpu and self.stacked.can_run_in_parts()
+
+    def _main_grads_to_postpone(self, hidden: Tensor) -> list[MainGrad]:
+        # On the CPU an expert's rows would have left the cache by then.
+        return [] if hidden.is_cpu else list(self.stacked.main_grads.values())
+
     def _run_here(
-        self, hidden: torch.Tensor, slots: torch.Tensor, top_k_weights: torch.Tensor, routed: int | None
-    ) -> torch.Tensor:
-        return self.stacked(hidden, slots, top_k_weights, routed)
+        self, hidden: Tensor, slots: Tensor, weights: Tensor, routed: int | None, needs_output: bool
+    ) -> Tensor:
+        return self.stacked(hidden, slots, weights, routed, needs_output)
 
 
 class ShardedList(ShardedExperts):
@@ -96,11 +144,11 @@ class ShardedList(ShardedExperts):
         self._is_trainable = any(parameter.requires_grad for parameter in module.parameters())
 
     def _run_here(
-        self, hidden: torch.Tensor, slots: torch.Tensor, top_k_weights: torch.Tensor, routed: int | None
-    ) -> torch.Tensor:
+        self, hidden: Tensor, slots: Tensor, weights: Tensor, routed: int | None, needs_output: bool
+    ) -> Tensor:
         # Dropout here draws other amounts on each rank, and TP ranks must go on from the same generator state.
         with seeded(int(torch.randint(2**31, ())) + self.group.index + self.tensor.index, hidden.device):
-            output = run_modules(self.members, hidden, slots, top_k_weights)
+            output = run_modules(self.members, hidden, slots, weights)
         # A rank with no expert still has to join the exchange in backward.
         return output.requires_grad_() if self._is_trainable and torch.is_grad_enabled() else output
 

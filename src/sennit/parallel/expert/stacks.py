@@ -35,8 +35,19 @@ class Stacked:
         width = getattr(module, up).shape[2 if module.is_transposed else 1]
         self._activation = recognise(module._apply_gate if module.has_gate else module.act_fn, width)
 
+    def can_run_in_parts(self) -> bool:
+        """Each call makes a whole gradient for a stack that has no main gradient to add to."""
+        return all(
+            name in self.main_grads or not getattr(self._module, name).requires_grad for name in self.kernel_names
+        )
+
     def __call__(
-        self, hidden: torch.Tensor, slots: torch.Tensor, top_k_weights: torch.Tensor, routed: int | None = None
+        self,
+        hidden: torch.Tensor,
+        slots: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        routed: int | None = None,
+        needs_output: bool = True,
     ) -> torch.Tensor:
         tensors = {
             field: getattr(self._module, name) for field, name in zip(Stacks._fields, self.kernel_names, strict=False)
@@ -45,7 +56,9 @@ class Stacked:
             tensors[f"{field}_a"], tensors[f"{field}_b"] = factors(self._module, name)
         stacks = Stacks(**tensors)
         main_grads = tuple(map(self.main_grads.get, self.kernel_names))
-        spec = ExpertsSpec(self._activation, self._module.is_transposed, main_grads, kernels=self.kernels)
+        spec = ExpertsSpec(
+            self._activation, self._module.is_transposed, main_grads, self.kernels, needs_output or self._has_norm
+        )
         if not self._has_norm:
             return fused_experts(hidden, slots, top_k_weights, stacks, spec, routed)
         # The norm needs each expert's output alone, so each choice goes through the kernel as a token of its own.

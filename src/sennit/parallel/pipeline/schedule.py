@@ -11,7 +11,7 @@ from torch.distributed import pipelining
 from sennit.core.torch_private import tree_map_only
 from sennit.core.world import Group
 from sennit.errors import SennitError
-from sennit.kernels.experts.main_grad import MainGrad
+from sennit.kernels.experts.main_grad import MainGrad, Postponed
 
 Message = tuple[tuple[int, torch.dtype], ...]
 """The length and type of each flat tensor that one stage sends to the next."""
@@ -32,7 +32,7 @@ class Scheduler:
         self._name, self._group, self._device = name, group, device
         self._takes_list = name in ("interleaved", "zero-bubble")
         # PyTorch would split a backward by running it twice, and the experts' gradients would be added twice.
-        self._deferring = list(main_grads) if name == "zero-bubble" else None
+        self._postponed = Postponed(main_grads) if name == "zero-bubble" else None
         self._latest: dict[bool, tuple[Any, Any]] = {}
         self._stage_forward: StageForward | None = None
         self._on_backward: Callable[[], None] | None = None
@@ -76,7 +76,7 @@ class Scheduler:
                 input_args=examples(ends[index]),
                 output_args=examples(ends[index + 1]),
                 group=self._group.handle,
-                dw_builder=None if self._deferring is None else self._take_deferred,
+                dw_builder=self._postponed and self._postponed.end,
             )
             for index in range(self._group.index, len(messages) + 1, self._group.size)
         ]
@@ -95,21 +95,8 @@ class Scheduler:
     def _before_backward(self) -> None:
         if self._on_backward is not None:
             self._on_backward()
-            for main_grad in self._deferring or ():
-                main_grad.deferred = []
-
-    def _take_deferred(self) -> Callable[[], None]:
-        """For zero-bubble: the experts' weight gradients that the last backward put off, as one call."""
-        products = [product for main_grad in self._deferring or () for product in main_grad.deferred or ()]
-        for main_grad in self._deferring or ():
-            main_grad.deferred = None
-
-        @torch.no_grad()
-        def run() -> None:
-            for product in products:
-                product()
-
-        return run
+            if self._postponed:
+                self._postponed.begin()
 
 
 def _as_floats(tensor: torch.Tensor) -> torch.Tensor:

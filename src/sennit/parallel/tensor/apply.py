@@ -46,9 +46,12 @@ class TensorParallel:
             module_split.install(blueprint.model.get_submodule(pairing.root), group)
 
     @contextmanager
-    def fusing_loss(self) -> Iterator[None]:
-        """Within it the head gives lazy logits, which must be used before the pass ends."""
-        self._is_fusing = True
+    def fusing_loss(self, most_labels: int | None) -> Iterator[None]:
+        """Within it the head gives lazy logits, which must be used before the pass ends.
+
+        `most_labels` bounds the tokens that the loss counts, so that it can leave out the others with no host wait.
+        """
+        self._is_fusing, self._most_labels = True, most_labels
         try:
             yield
         finally:
@@ -56,7 +59,7 @@ class TensorParallel:
 
     def _head(self, head: Any, split: VocabParallel, may_fuse: bool, input: Tensor) -> Tensor:
         if self._is_fusing and may_fuse:
-            return lazy_logits(input, head.weight, head.bias, split)
+            return lazy_logits(input, head.weight, head.bias, split, self._most_labels)
         return split.logits(input, head.weight, head.bias)
 
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sennit.core.torch_private import tree_map_only, without_subclass_overrides, wrapper_subclass
-from sennit.kernels.loss import LogitTransform
+from sennit.kernels.loss import LogitTransform, labelled_rows
 from sennit.parallel.tensor.vocabulary import VocabParallel
 
 PROPERTIES = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")}
@@ -33,6 +33,7 @@ class HeadInputs:
     weight: Tensor
     bias: Tensor | None
     split: VocabParallel
+    most_labels: int | None = None
     transform: LogitTransform = LogitTransform()
     with_gradients: bool = field(default_factory=torch.is_grad_enabled)
     family: list["weakref.ref[LazyLogits]"] = field(default_factory=list)
@@ -44,9 +45,11 @@ class HeadInputs:
         return self.with_gradients == torch.is_grad_enabled() and not is_autocast
 
 
-def lazy_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, split: VocabParallel) -> Tensor:
+def lazy_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, split: VocabParallel, most_labels: int | None = None
+) -> Tensor:
     # The model is free to overwrite its hidden state once the head has returned.
-    head = HeadInputs(hidden.clone(), weight, bias, split)
+    head = HeadInputs(hidden.clone(), weight, bias, split, most_labels)
     if not head.holds_now():
         return split.logits(hidden, weight, bias)
     like = torch.empty(*hidden.shape[:-1], split.total, dtype=hidden.dtype, device="meta")
@@ -154,7 +157,8 @@ def _fused_loss(func: Callable[..., Any], logits: LazyLogits, args: Any, kwargs:
     if not (is_plain and are_ids and kwargs["reduction"] in ("mean", "sum")):
         return None
     ignored = kwargs["ignore_index"]
-    loss = head.split.summed_loss(head.hidden, head.weight, head.bias, labels, ignored, head.transform)
+    hidden, kept = labelled_rows(head.hidden, labels, ignored, head.most_labels if ignored == -100 else None)
+    loss = head.split.summed_loss(hidden, head.weight, head.bias, kept, ignored, head.transform)
     if kwargs["reduction"] == "mean":
         count = (labels != ignored).sum()
         # As in PyTorch, the mean over no labels is NaN, and its gradient zero.

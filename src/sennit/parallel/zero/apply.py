@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from sennit.core.torch_private import pass_on_plain_arguments, reduce_unused_weights_as_zeros, remove_state_dict_hooks
 from sennit.core.weights import Weight, weights_in
 from sennit.core.world import Group, World
-from sennit.parallel.zero.gloo import GatherByBroadcasts, SumByExchange
+from sennit.parallel.zero.gloo import GatherByBroadcasts, PendingSums, SumByExchange
 from sennit.parallel.zero.plan import master_dtype
 from sennit.parallel.zero.prefetch import Prefetcher
 from sennit.parallel.zero.stores import LocalStore, ShardedStore, Store
@@ -27,6 +27,25 @@ class Root(nn.Module):
 
     def forward(self, run: Callable[[], Any]) -> Any:
         return run()
+
+
+class HeadGate(nn.Module):
+    """Makes the head a unit of its own, whose gradient is reduced while the rest of backward runs.
+
+    FSDP cannot hook into the head itself, since its lazy logits have no values to hook into. So the hidden states pass
+    through here on their way into it.
+    """
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.head = head
+        head.register_forward_pre_hook(self._pass_through)
+
+    def _pass_through(self, _head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self(*inputs[:1]), *inputs[1:]
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden.clone()
 
 
 class Storage:
@@ -44,6 +63,7 @@ class Storage:
         self._units: list[Any] = []
         self._alone = world.split([[rank] for rank in range(world.size)], True) if stage == 0 < world.size - 1 else None
         self._is_summed = self._stays_gathered = False
+        self._pending = PendingSums(one_at_a_time=stage >= 2)
         held = [weight for weight in weights if weight.held]
         waiting = [weight for weight in held if weight.gathered_shape is not None]
         for weight in held:
@@ -58,7 +78,7 @@ class Storage:
                 self._shard(module, mine, group if mine else self._last_group)
                 waiting = [weight for weight in waiting if weight not in self.stores]
         assert not waiting
-        if stage == 3 and self._units:
+        if stage > 0 and self._units:
             Prefetcher(units)
         self.trainable = [self.stores[weight] for weight in held if weight.trainable]
 
@@ -86,13 +106,13 @@ class Storage:
         unit.set_force_sum_reduction_for_comms(True)
         reduce_unused_weights_as_zeros(unit, reduces_every_backward=self._stage >= 2)
         pass_on_plain_arguments(unit)
-        if self._device.type == "cpu":
-            unit.set_custom_all_gather(GatherByBroadcasts())
-            unit.set_custom_reduce_scatter(SumByExchange())
         self._units.append(unit)
         self._last_group = group
         stores = [ShardedStore(weight) for weight in weights]
         self.stores |= {store.weight: store for store in stores}
+        if self._device.type == "cpu":
+            unit.set_custom_all_gather(GatherByBroadcasts())
+            unit.set_custom_reduce_scatter(SumByExchange(self._pending, lambda: any(s.has_sum for s in stores)))
 
         def watch_once(*_: object) -> None:
             for store in stores:
@@ -110,6 +130,7 @@ class Storage:
 
     def before_backward(self, is_last: bool) -> None:
         """`is_last` is for the last backward before gradients are read."""
+        self._pending.finish()
         if self._is_summed:
             self._is_summed = False
             # More is about to be added to gradients that are sums already. Leave each sum on one rank.
@@ -122,6 +143,7 @@ class Storage:
 
     def finish_sums(self) -> None:
         """Completes the gradients that FSDP does not: afterwards each rank's part is the whole batch's."""
+        self._pending.finish()
         if self._is_summed:
             return
         self._is_summed = True
@@ -153,6 +175,7 @@ class Storage:
             remove_state_dict_hooks(unit)
 
     def clear_gradients(self) -> None:
+        self._pending.finish()
         self._is_summed = False
         for store in self.trainable:
             store.clear()

@@ -6,12 +6,18 @@ from dataclasses import dataclass
 import torch
 
 from sennit.core.groups import Groups
+from sennit.core.layout import even_share
 from sennit.core.weights import Weight
+from sennit.core.world import Group
 
 
 @dataclass(frozen=True)
 class ZeroPlan:
     stage: int
+    looked_up: tuple[str, ...] = ()
+    """Embeddings, by path, that stay sharded and exchange only the rows that a pass needs."""
+    early_heads: tuple[str, ...] = ()
+    """Heads, by path, that are FSDP units of their own, so that their gradients are reduced early in backward."""
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
         """Comes last: it shards what PP, EP and TP have left on a rank, over the ranks that hold the same."""
@@ -19,6 +25,10 @@ class ZeroPlan:
             replicas = weight.replicas
             if not self._needs_fsdp(weight):
                 weight.replicate_over(replicas, summed=True)
+                continue
+            if weight.name.removesuffix(".weight") in self.looked_up:
+                weight.narrow(0, even_share(weight.shape[0], replicas.size, replicas.index))
+                weight.replicas = Group()
                 continue
             weight.gathered_shape = weight.region.shape
             if self.stage == 0:

@@ -68,6 +68,10 @@ class ShardedStore:
         if self.weight.trainable:
             self.weight.installed.register_post_accumulate_grad_hook(lambda _: setattr(self, "used", True))
 
+    @property
+    def has_sum(self) -> bool:
+        return self._sharded.grad is not None
+
     @torch.no_grad()
     def gradient(self) -> torch.Tensor:
         if self._sharded.grad is None:

@@ -1,0 +1,54 @@
+"""Compiles `native.c` for this processor on first use. Where there is no C compiler, PyTorch does its work."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+log = logging.getLogger("sennit")
+SOURCE = Path(__file__).with_suffix(".c")
+FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC")
+
+
+@cache
+def library() -> Any:
+    """None if it cannot be built. `CC` names the compiler, and an empty `CC` asks for none."""
+    compiler, capabilities = os.environ.get("CC", "cc").split(), torch.cpu.get_capabilities()
+    if not compiler:
+        return None
+    # torch's own choice of 512-bit vectors, which gcc would not make.
+    command = [*compiler, *FLAGS, *["-mprefer-vector-width=512"] * bool(capabilities.get("avx512_f"))]
+    # A home folder may be shared by machines with other processors.
+    digest = hashlib.sha256(repr((SOURCE.read_bytes(), command, sorted(capabilities.items()))).encode()).hexdigest()
+    try:
+        built = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sennit", f"native-{digest[:16]}.so")
+        if not built.exists():
+            built.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=built.parent) as draft:
+                subprocess.run([*command, SOURCE, "-o", f"{draft}/so"], check=True, capture_output=True, timeout=120)
+                os.replace(f"{draft}/so", built)
+        return ctypes.CDLL(str(built))
+    except (OSError, RuntimeError, subprocess.SubprocessError) as error:
+        log.info("The CPU's fused kernels are not used: %s", error)
+        return None
+
+
+def takes(*tensors: Tensor) -> bool:
+    is_plain = all(
+        type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.dtype == torch.float32 for each in tensors
+    )
+    return is_plain and library() is not None
+
+
+def call(name: str, rows: int, width: int, *arguments: Tensor | int) -> None:
+    """The caller vouches for each tensor's size and layout."""
+    values = (each if isinstance(each, int) else each.data_ptr() for each in arguments)
+    getattr(library(), name)(*map(ctypes.c_int64, (torch.get_num_threads(), rows, width, *values)))

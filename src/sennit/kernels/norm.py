@@ -1,0 +1,40 @@
+"""RMS normalisation in one pass forward and one backward, where a stock module takes about twenty."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sennit.kernels import native
+
+RUN = 128
+"""Rows whose terms of the weight's gradient are added one after another. Longer runs would lose digits."""
+
+
+def reference_rms_norm(input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return input * torch.rsqrt(input.square().mean(-1, keepdim=True) + epsilon) * weight
+
+
+class NativeRMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        rows, width = input.contiguous(), len(weight)
+        output, scales = torch.empty_like(rows), rows.new_empty(rows.numel() // width)
+        native.call(
+            "rms_norm", len(scales), width, rows, weight.contiguous(), rows.new_full((), epsilon), output, scales
+        )
+        ctx.save_for_backward(input, weight, scales)
+        ctx.epsilon = epsilon
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, scales = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            # A model that differentiates its own gradients needs operators that autograd knows.
+            _, pullback = torch.func.vjp(lambda *both: reference_rms_norm(*both, ctx.epsilon), input, weight)[:2]
+            return *pullback(grad_output), None
+        grad_input, by_run = input.new_empty(input.shape), input.new_zeros(-(-len(scales) // RUN), len(weight))
+        read = (each.contiguous() for each in (input, weight, scales, grad_output))
+        native.call("rms_norm_backward", len(scales), len(weight), RUN, *read, grad_input, by_run)
+        return grad_input, by_run.sum(0), None

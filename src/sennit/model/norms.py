@@ -1,0 +1,65 @@
+"""Gives a model's RMS norms a fused kernel, once a trial has shown that it computes the same."""
+
+import copy
+import itertools
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sennit.core.weights import own_parameters
+from sennit.kernels import native
+from sennit.kernels.norm import NativeRMSNorm, reference_rms_norm
+from sennit.model.patches import Forward, Patch, wrap_forward
+
+OFFSETS = (0.0, 1.0)
+"""Gemma and Qwen3.5 multiply by 1 + weight."""
+
+
+def fuse_norms(model: nn.Module, skeleton: nn.Module) -> None:
+    verdicts: dict[str, tuple[float, float] | None] = {}
+    for path, twin in skeleton.named_modules():
+        is_leaf = list(own_parameters(twin)) == ["weight"] and not [*twin.children(), *twin.buffers()]
+        if is_leaf and "RMSNorm" in type(twin).__name__ and "forward" not in vars(twin):
+            settings = {name: value for name, value in vars(twin).items() if not name.startswith("_")}
+            if (kind := repr((type(twin), own_parameters(twin)["weight"].shape, settings))) not in verdicts:
+                verdicts[kind] = _find_formula(twin, settings)
+            if formula := verdicts[kind]:
+                norm = model.get_submodule(path)
+                wrap_forward(norm, Patch.KERNEL, partial(partial, _forward, norm, *formula))
+
+
+def _find_formula(norm: Any, settings: dict[str, Any]) -> tuple[float, float] | None:
+    """The epsilon and the offset with which the plain formula gives the module's values and gradients."""
+    generator = torch.Generator().manual_seed(0)
+    weight = nn.Parameter(torch.randn(norm.weight.shape, generator=generator))
+    # From rows that epsilon outweighs to rows that would meet any clamp.
+    input = torch.randn(2, 6, weight.numel(), generator=generator) * torch.logspace(-5, 5, 6)[:, None]
+    grad_output, twin = torch.randn(input.shape, generator=generator), copy.deepcopy(norm, {id(norm.weight): weight})
+
+    @torch.enable_grad()
+    def results(forward: Forward) -> list[Tensor]:
+        output = forward(leaf := input.clone().requires_grad_())
+        return [output, *torch.autograd.grad(output, [leaf, weight], grad_output)]
+
+    def agree(ours: Tensor, theirs: Tensor) -> bool:
+        return ours.shape == theirs.shape and bool(((ours - theirs).norm(dim=-1) <= 1e-5 * theirs.norm(dim=-1)).all())
+
+    try:
+        expected = [results(twin.train(training).forward) for training in (True, False)]
+    except Exception:  # A norm that needs a gate, say, fails in a way of its own.
+        return None
+    epsilons = [value for name, value in settings.items() if "eps" in name and isinstance(value, float)]
+    for epsilon, offset in itertools.product(epsilons if weight.ndim == 1 else (), OFFSETS):
+        ours = results(lambda rows: reference_rms_norm(rows, weight + offset, epsilon))  # noqa: B023
+        if all(all(map(agree, ours, theirs)) for theirs in expected):
+            return epsilon, offset
+    return None
+
+
+def _forward(norm: Any, epsilon: float, offset: float, own: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    input, weight = args[0] if len(args) == 1 and not kwargs else None, norm.weight
+    if not isinstance(input, Tensor) or input.shape[-1:] != weight.shape or not native.takes(input, weight):
+        return own(*args, **kwargs)
+    return NativeRMSNorm.apply(input, weight + offset if offset else weight, epsilon)

@@ -1,0 +1,44 @@
+"""An embedding that stays sharded: a rank fetches the rows of its tokens, and sends back only those rows' gradients.
+
+FSDP would gather the whole table and reduce a gradient that is nearly all zeros. The exchange needs its sizes on the
+host, so it serves only the CPU: a GPU would have to be waited for.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from sennit.core.layout import even_lengths, even_share
+from sennit.core.stopwatch import waiting_for_peers
+from sennit.core.world import Group
+
+
+def look_up(embedding: Any, group: Group, input: Tensor) -> Tensor:
+    """Takes the place of `nn.Embedding.forward`. `embedding.weight` has this rank's even share of the rows."""
+    total, padding = embedding.num_embeddings, embedding.padding_idx
+    mine, ends = even_share(total, group.size, group.index), torch.tensor(even_lengths(total, group.size)).cumsum(0)
+    wanted, places = input.unique(return_inverse=True)  # Sorted, and so in the order of their owners.
+    # An id outside the table goes to the first or the last rank, whose lookup then fails.
+    counts = group.all_gather(torch.bincount(torch.bucketize(wanted, ends[:-1], right=True), minlength=group.size))
+    asking, asked = counts[group.index].tolist(), counts[:, group.index].tolist()
+    theirs = _AllToAll.apply(group, wanted.long(), asking, asked)
+    rows = F.embedding(theirs - mine.start, embedding.weight, padding - mine.start if padding in mine else None)
+    return F.embedding(places, _AllToAll.apply(group, rows, asked, asking))
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: Group, rows: Tensor, sending: list[int], receiving: list[int]) -> Tensor:
+        ctx.way = group, sending, receiving
+        arrived = rows.new_empty(sum(receiving), *rows.shape[1:])
+        with waiting_for_peers():
+            dist.all_to_all_single(arrived, rows.contiguous(), receiving, sending, group.handle)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        group, sending, receiving = ctx.way
+        return None, _AllToAll.apply(group, grad_output, receiving, sending), None, None
