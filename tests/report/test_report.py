@@ -11,11 +11,13 @@ import transformers
 
 from runs import column, command, write_inputs
 from sennit.cli import main
+from sennit.core.phases import STEP_PHASES
+from sennit.report.charts import draw
 from sennit.report.findings import find
 from sennit.report.history import MOST_SPANS, History
 
-TITLES = ["Loss", "Gradient norm", "Speed", "Expert load by layer", "Expert load over time", "Idle experts"]
-TITLES += ["Dropped tokens", "Balance of the ranks", "Where the time goes"]
+TITLES = ["Loss", "Gradient norm", "Speed", "Compute", "Peak memory", "Exposed wait", "Expert load by layer"]
+TITLES += ["Expert load over time", "Idle experts", "Dropped tokens", "Balance of the ranks", "Where the time goes"]
 HOSTILE = "<script>alert(1)<script> & <img src=x>"
 INSPECTOR = """<iframe src="report.html" width=1200 height=900 onload="
 const page = this.contentWindow, charts = [...page.document.querySelectorAll('svg')];
@@ -54,6 +56,25 @@ def test_each_step_has_its_phases(collapsed_run):
     assert all(value > 0 for line in seconds for value in line.values()) and len(seconds) == 6
 
 
+def test_each_step_has_its_tflops_its_peak_memory_and_a_wait_within_its_phases(collapsed_run):
+    peaks, tflops = column(collapsed_run, "peak_memory_bytes"), column(collapsed_run, "tflops_per_rank")
+    assert len(peaks) == len(tflops) == 6 and min(tflops) > 0
+    assert peaks == sorted(peaks) and 2**26 < peaks[0] < 2**34
+    assert all(0 < line["wait"] < sum(map(line.get, STEP_PHASES)) for line in column(collapsed_run, "seconds"))
+
+
+def test_the_wait_is_not_counted_as_a_phase(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text(lines(2, seconds=lambda n: {"forward": 3, "sync": 1, "save": 4, "wait": 2}))
+    history = History.read(tmp_path / "metrics.jsonl")
+    assert history.seconds == {"forward": 6, "sync": 2, "save": 8} and history.series["wait_share"] == {1: 0.5, 2: 0.5}
+
+
+def test_metrics_without_tflops_memory_or_wait_get_no_such_charts(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 2.0, "seconds": {"forward": 1}}\n')
+    charts = draw(History.read(tmp_path / "metrics.jsonl"))
+    assert [chart.title for chart in charts] == ["Loss", "Gradient norm", "Speed", "Where the time goes"]
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_a_browser_draws_the_charts_with_no_network(collapsed_run, tmp_path):
     shutil.copy(collapsed_run / "report.html", tmp_path)
@@ -90,6 +111,7 @@ def problems(folder, text):
         ({"grad_norm": lambda n: 50 if n == 9 else 1}, "at step 9"),
         ({"skipped": lambda n: n == 3, "grad_norm": lambda n: None if n == 3 else 1}, "not finite: 1"),
         ({"seconds": lambda n: {"forward": 1, "save": 1}}, '50% of the time goes to "save"'),
+        ({"seconds": lambda n: {"forward": 2, "backward": 2, "wait": 1}}, "during 25% of a step"),
     ],
 )
 def test_each_problem_is_found_alone(tmp_path, changes, expected):

@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
+from sennit.cli.bench import bench
 from sennit.cli.config import read_config_flag
 from sennit.cli.demo import demo
 from sennit.cli.export import export
@@ -31,6 +32,7 @@ app.command(train, config=read_config_flag)
 app.command(export)
 app.command(verify)
 app.command(plan)
+app.command(bench)
 app.command(report)
 app.command(upcycle)
 

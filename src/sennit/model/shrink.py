@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from sennit.core.randomness import seeded
-from sennit.errors import ModelError
+from sennit.errors import ModelError, OptionError
 from sennit.model.building import build_model
 from sennit.model.structure import is_stock_block
 
@@ -71,6 +71,18 @@ def shrink(config: Any, *, ep: int = 1, tp: int = 1, layers: int = 1, trust_remo
         if its_kinds >= kinds:
             return small
     return narrow
+
+
+def with_first_layers(config: Any, layers: int) -> Any:
+    """The same config at its full width, with fewer layers."""
+    if layers > (most := config.get_text_config().num_hidden_layers):
+        raise OptionError(f"layers={layers} is more than the model has. Use {most} or fewer.")
+    values = config.to_dict()
+    _keep_layers(values.get("text_config") or values, layers)
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:  # A config's validators have exception types of their own.
+        raise OptionError(f"The config refuses layers={layers} ({' '.join(str(error).split())}). Use more.") from None
 
 
 def seeded_model(config: Any, trust_remote_code: bool = False) -> nn.Module:

@@ -41,6 +41,15 @@ def _plots(history: History) -> Iterator[tuple[str, str, Callable[[Any], None]]]
     yield "Loss", "For each label token." + " Red is held out." * bool(series["held_out_loss"]), partial(_loss, history)
     yield "Gradient norm", "Before clipping.", partial(_line, series["grad_norm"], reduce=np.max)
     yield "Speed", "Tokens a second, over all ranks.", partial(_line, series["tokens_per_second"])
+    if series["tflops_per_rank"]:
+        caption = "TFLOP/s for a rank, of the work that the model needs."
+        yield "Compute", caption, partial(_line, series["tflops_per_rank"])
+    if series["peak_memory_bytes"]:
+        gibibytes = {step: peak / 2**30 for step, peak in series["peak_memory_bytes"].items()}
+        yield "Peak memory", "GiB on the fullest rank, since it started.", partial(_line, gibibytes, reduce=np.max)
+    if series["wait_share"]:
+        caption = "The share of a step in which a rank waits for others."
+        yield "Exposed wait", caption, partial(_share, series["wait_share"])
     if spans:
         steps, loads = [span.last_step for span in spans], [list(map(shares, span.layers)) for span in spans]
         recent = list(map(shares, history.recent_load()))

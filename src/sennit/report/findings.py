@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sennit.core.phases import PHASES
 from sennit.report.history import IDLE, History, shares
 
 UNEVEN_EXPERTS, UNEVEN_RANKS, MANY_DROPPED, SPIKE, OVERHEAD = 3.0, 1.2, 0.01, 10.0, 0.2
@@ -88,7 +87,10 @@ def _speed(history: History) -> Iterator[Finding]:
     if (busiest := _recent(history, "busiest_rank")) > UNEVEN_RANKS:
         text = f"The busiest rank's experts get {busiest:.2f} times the mean, and the other ranks wait for it."
         yield Finding(text, "Add --rebalance-every 100. It does not change the result.")
-    total = sum(history.seconds.get(phase, 0) for phase in PHASES)
+    if (wait := _recent(history, "wait_share")) > OVERHEAD:
+        text = f"A rank waits for the others during {wait:.0%} of a step."
+        yield Finding(text, "Keep --ep and --tp inside a machine, or lower --zero. sennit bench compares layouts.")
+    total = sum(history.seconds.values())
     for phase, advice in PHASE_ADVICE.items():
         if history.seconds.get(phase, 0) > OVERHEAD * total > 0:
             yield Finding(f'{history.seconds[phase] / total:.0%} of the time goes to "{phase}".', advice)

@@ -9,9 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from sennit.core.phases import STEP_PHASES, WAIT
 from sennit.errors import DataError
 
-NUMBERS = ("loss", "held_out_loss", "grad_norm", "tokens_per_second", "dropped", "skipped")
+NUMBERS = (
+    "loss",
+    "held_out_loss",
+    "grad_norm",
+    "tokens_per_second",
+    "tflops_per_rank",
+    "peak_memory_bytes",
+    "dropped",
+    "skipped",
+)
 MOST_SPANS = 256
 """The experts' counts are summed over runs of steps, so that a long run needs no more memory than a short one."""
 LONGEST_LINE = 2**24
@@ -34,6 +44,7 @@ class History:
     series: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
     """By name, then by step."""
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """By phase. They add up to the whole, so the wait is not among them."""
     spans: list[Span] = field(default_factory=list)
     unread: list[int] = field(default_factory=list)
     """The numbers of damaged lines."""
@@ -68,6 +79,8 @@ class History:
         step = int(line["step"])
         numbers = {name: float(line[name]) for name in NUMBERS if line.get(name) is not None}
         seconds = {str(phase): float(value) for phase, value in line.get("seconds", {}).items()}
+        if (wait := seconds.pop(WAIT, 0)) and (whole := sum(seconds.get(phase, 0) for phase in STEP_PHASES)):
+            numbers["wait_share"] = wait / whole
         by_rank = [layer for layer in line.get("tokens_per_rank", ()) if len(layer) > 1 and sum(layer)]
         if by_rank:
             numbers["busiest_rank"] = float(np.mean([max(layer) * len(layer) / sum(layer) for layer in by_rank]))

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from sennit.core.heartbeat import Heartbeat
-from sennit.core.phases import PHASES
+from sennit.core.memory import peak_memory
+from sennit.core.phases import PHASES, WAIT
 from sennit.core.stopwatch import Stopwatch
 from sennit.core.world import World
 from sennit.errors import StorageError
+from sennit.model.flops import tflops_per_rank
 from sennit.train.metrics import Metrics
 from sennit.train.optimizer import learning_rate, set_rates
 from sennit.train.progress import RunProgress
@@ -54,11 +56,11 @@ class Loop:
         with RunProgress(start.step, start.steps, visible=self._leads) as progress:
             for step in range(start.step + 1, start.steps + 1):
                 metrics = self._take_step(step)
-                progress.show(step, metrics["loss"], metrics["tokens_per_second"])
+                progress.show(step, metrics["loss"], metrics["tokens_per_second"], metrics["tflops_per_rank"])
                 if step == start.steps or (settings.eval_every and step % settings.eval_every == 0):
                     with self._stopwatch.timing("evaluate"):
                         metrics |= self._evaluate()
-                stopped_by, metrics["seconds"] = self._compare_notes(stop.signal)
+                stopped_by, metrics["peak_memory_bytes"], metrics["seconds"] = self._compare_notes(stop.signal)
                 is_last = stopped_by > 0 or step == start.steps
                 saves = is_last or step % settings.save_every == 0
                 self._record([*lines, metrics], durable=saves)
@@ -70,12 +72,19 @@ class Loop:
                     return stopped_by
         return 0
 
-    def _compare_notes(self, signal: int) -> tuple[int, dict[str, float]]:
-        """A signal may reach one rank only. Also gives the ranks' mean seconds, where a save counts a step late."""
+    def _compare_notes(self, signal: int) -> tuple[int, int, dict[str, float]]:
+        """A signal may reach one rank only. Also gives the fullest rank's peak memory, and the ranks' mean seconds.
+
+        A save counts a step late.
+        """
+        # The engine's wait replaces ours, so that it is the step's own, without that of an evaluation or a save.
         mine = self._stopwatch.take() | self._run.engine.seconds
-        notes = self._world.control.all_gather(torch.tensor([signal, *(mine.get(phase, 0.0) for phase in PHASES)]))
-        seconds = zip(PHASES, notes[:, 1:].mean(dim=0).tolist(), strict=True)
-        return int(notes[:, 0].max()), {phase: round(value, 6) for phase, value in seconds if value}
+        names = (*PHASES, WAIT)
+        note = [signal, peak_memory(self._world.device), *(mine.get(name, 0.0) for name in names)]
+        notes = self._world.control.all_gather(torch.tensor(note, dtype=torch.float64))
+        stopped_by, peak = notes[:, :2].amax(dim=0).long().tolist()
+        seconds = zip(names, notes[:, 2:].mean(dim=0).tolist(), strict=True)
+        return stopped_by, peak, {name: round(value, 6) for name, value in seconds if value}
 
     def _take_step(self, step: int) -> dict[str, Any]:
         run, settings, place = self._run, self._settings, self._position.place
@@ -85,6 +94,8 @@ class Loop:
         set_rates(run.optimizer, lr, settings.weight_decay)
         started = time.perf_counter()
         report = run.engine.step(batch)
+        seconds = time.perf_counter() - started
+        flops = run.flops.count(batch, report.tokens, report.tokens_per_expert)
         self._position = replace(self._position, step=step, place=place + settings.batch)
         self._heartbeat.progress()
         return {
@@ -94,7 +105,8 @@ class Loop:
             "grad_norm": report.grad_norm,
             "lr": lr,
             "tokens": report.tokens,
-            "tokens_per_second": batch["input_ids"].numel() / (time.perf_counter() - started),
+            "tokens_per_second": batch["input_ids"].numel() / seconds,
+            "tflops_per_rank": tflops_per_rank(flops, seconds, self._world.size),
             "skipped": report.skipped,
             "z_loss": report.z_loss,
             "dropped": report.dropped,

@@ -42,7 +42,8 @@ class Metrics:
                 f"Cannot write {self._file}: {error.strerror}. Make room, and the same command resumes the run."
             ) from None
         if self._board is not None:
-            for name, value in finite.items():
+            seconds = {f"seconds/{name}": value for name, value in metrics.get("seconds", {}).items()}
+            for name, value in (finite | seconds).items():
                 if name != "step" and isinstance(value, int | float):
                     self._board.add_scalar(name, value, finite["step"])
             if durable:

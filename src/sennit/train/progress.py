@@ -33,10 +33,11 @@ class RunProgress:
         if self._has_bar:
             self._bar.stop()
 
-    def show(self, step: int, loss: float, tokens_per_second: float) -> None:
+    def show(self, step: int, loss: float, tokens_per_second: float, tflops_per_rank: float) -> None:
         now = time.monotonic()
         left = timedelta(seconds=round((now - self._started) / (step - self._first + 1) * (self._steps - step)))
-        line = f"step {step}/{self._steps}  loss {loss:.3f}  {tokens_per_second:,.0f} tokens/s  {left} left"
+        speed = f"{tokens_per_second:,.0f} tokens/s  {tflops_per_rank:.3g} TFLOP/s"
+        line = f"step {step}/{self._steps}  loss {loss:.3f}  {speed}  {left} left"
         is_milestone = step in (self._first, self._steps) or step % max(1, self._steps // LOG_LINES) == 0
         if self._has_bar:
             self._bar.update(self._task, completed=step, description=line)

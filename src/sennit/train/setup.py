@@ -15,6 +15,7 @@ from sennit.data.cache import prepare
 from sennit.data.separation import can_separate_documents
 from sennit.engine import parallelize
 from sennit.files.checkpoint.state import newest_state
+from sennit.model.flops import FlopCounter
 from sennit.train.fitting import fit
 from sennit.train.folder import RunFolder
 from sennit.train.model import open_tokenizer, open_trainable_model, with_adapters
@@ -33,6 +34,7 @@ class Run:
     optimizer: torch.optim.Optimizer
     engine: Any
     start: Position
+    flops: FlopCounter
 
 
 def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
@@ -76,7 +78,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
     start, keywords = replace(start, micro_batch=job.options.micro_batch), job.options.keywords(world.device.type)
     if leads:
         print(_summary(model, corpus, start.steps, settings.batch, world, keywords), flush=True)
-    optimizer = build_optimizer(model, settings)
+    optimizer, flops = build_optimizer(model, settings), FlopCounter(model)
     # The engine takes the seed of its dropout as it is made.
     torch.manual_seed(settings.seed)
     engine = parallelize(model, optimizer, **keywords)
@@ -85,7 +87,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
         if leads:
             stretched = f" The schedule had {stored.steps} steps, and now spans {start.steps}."
             print(f"Resuming after step {start.step}.{stretched * (stored.steps != start.steps)}", flush=True)
-    return Run(job, world, folder, tokenizer, corpus, optimizer, engine, start)
+    return Run(job, world, folder, tokenizer, corpus, optimizer, engine, start, flops)
 
 
 def _summary(model: Any, corpus: Any, steps: int, batch: int, world: World, keywords: dict[str, Any]) -> str:

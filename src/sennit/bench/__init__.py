@@ -1,0 +1,1 @@
+"""Measures a layout on this machine with random weights, beside stock transformers."""
