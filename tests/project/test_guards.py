@@ -62,7 +62,14 @@ def private_torch_names(tree):
 def forward_assignments(tree):
     for node in ast.walk(tree):
         is_stored = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
-        if isinstance(node, ast.Attribute) and is_stored and node.attr == "forward" or isinstance(node, ast.Subscript) and is_stored and getattr(node.slice, "value", None) == "forward":
+        if (
+            isinstance(node, ast.Attribute)
+            and is_stored
+            and node.attr == "forward"
+            or isinstance(node, ast.Subscript)
+            and is_stored
+            and getattr(node.slice, "value", None) == "forward"
+        ):
             yield ast.unparse(node)
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("setattr", "__setattr__", "patch.object")):
             if any(getattr(argument, "value", None) == "forward" for argument in node.args):

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from sennit.kernels.experts import grouped, looped
+from sennit.kernels.experts import grouped, looped, triton_grouped
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
 
-BACKENDS = grouped, looped
-"""Modules with `supports`, `forward` and `backward`. A call goes to the first that supports it."""
+BACKENDS = {"torch": (grouped, looped), "triton": (triton_grouped, grouped, looped)}
+"""For each `kernels`, modules with `supports`, `forward` and `backward`. A call goes to the first that supports it."""
 
 
 def fused_experts(
@@ -44,7 +44,7 @@ class _FusedExperts(torch.autograd.Function):
     ) -> torch.Tensor:
         stacks = Stacks(*weights)
         routes = Routes.sort(top_k_index, len(stacks.up), routed)
-        ctx.backend = next(backend for backend in BACKENDS if backend.supports(hidden, routes, stacks))
+        ctx.backend = next(backend for backend in BACKENDS[spec.kernels] if backend.supports(hidden, routes, stacks))
         ctx.spec, ctx.top_k_shape = spec, top_k_weights.shape
         sorted_weights = top_k_weights.flatten()[routes.slots, None].to(hidden.dtype)
         output, preacts = ctx.backend.forward(hidden, sorted_weights, routes, stacks, spec)

@@ -1,17 +1,17 @@
 """The CUDA path: all experts in one grouped product, with no wait for the host."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
 import torch
-import torch.nn.functional as F
 
 from sennit.errors import OptionError
-from sennit.kernels.experts.main_grad import MainGrad
+from sennit.kernels.experts.grouped_products import GroupedProducts
 from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
 from sennit.kernels.experts.projection import Projection
 from sennit.kernels.experts.steps import Steps
+
+MakeProducts = Callable[[Routes, Steps], GroupedProducts]
 
 
 def require_triton(device: torch.device, precision: str) -> None:
@@ -38,17 +38,22 @@ def supports(hidden: torch.Tensor, routes: Routes, stacks: Stacks) -> bool:
 
 
 def forward(
-    hidden: torch.Tensor, routing_weights: torch.Tensor, routes: Routes, stacks: Stacks, spec: ExpertsSpec
+    hidden: torch.Tensor,
+    routing_weights: torch.Tensor,
+    routes: Routes,
+    stacks: Stacks,
+    spec: ExpertsSpec,
+    make_products: MakeProducts = GroupedProducts,
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     up, down = Projection.both(stacks, spec)
     routes, routing_weights, _ = _absorb_strays(routes, routing_weights)
-    steps, times = _steps(spec), partial(F.grouped_mm, offs=routes.ends)
-    preact = up.forward(times, steps.gather(hidden, routes.tokens))
-    if stacks.up_bias is not None:
-        preact += stacks.up_bias[routes.experts]
+    steps = _steps(spec)
+    products = make_products(routes, steps)
     if not spec.needs_output:
-        return torch.zeros_like(hidden), [preact]
-    result = down.forward(times, steps.activate(preact, routing_weights))
+        return torch.zeros_like(hidden), [products.preact(up, stacks.up_bias, hidden)]
+    preact, weighted = products.up_and_activate(up, stacks.up_bias, hidden, routing_weights)
+    result = down.forward(products.times, weighted)
+    del weighted
     if stacks.down_bias is not None:
         result.addcmul_(routing_weights, stacks.down_bias[routes.experts])
     return steps.combine(result, _places(routes, len(hidden))), [preact]
@@ -62,34 +67,31 @@ def backward(
     routes: Routes,
     stacks: Stacks,
     spec: ExpertsSpec,
+    make_products: MakeProducts = GroupedProducts,
 ) -> tuple[torch.Tensor | None, torch.Tensor]:
     up, down = Projection.both(stacks, spec)
     up_bias_grad, down_bias_grad = spec.main_grads[2:4]
     routes, routing_weights, is_routed = _absorb_strays(routes, routing_weights)
-    steps, times = _steps(spec), partial(F.grouped_mm, offs=routes.ends)
-
-    def add_product(main_grad: MainGrad, left: torch.Tensor, right: torch.Tensor) -> None:
-        main_grad.submit(lambda: main_grad.add_all(times(left.T, right)))
-
-    def sum_by_expert(rows: torch.Tensor) -> torch.Tensor:
-        offsets = F.pad(routes.ends, (1, 0))
-        return torch.segment_reduce(rows.float(), "sum", offsets=offsets, unsafe=True, initial=0)
-
-    grad_result = steps.gather(grad_output, routes.tokens)
-    grad_weighted = down.backward(times, grad_result)
-    weighted, grad_preact, grad_routing = steps.activate_backward(preacts[0], routing_weights, grad_weighted)
+    steps = _steps(spec)
+    products = make_products(routes, steps)
+    # A bias needs the rows as a tensor, which `rows_of` does not promise.
+    is_biased = stacks.down_bias is not None
+    grad_result = steps.gather(grad_output, routes.tokens) if is_biased else products.rows_of(grad_output)
+    weighted, grad_preact, grad_routing = products.down_and_activate_backward(
+        down, grad_result, preacts[0], routing_weights
+    )
     if stacks.down_bias is not None:
         grad_routing += (grad_result * stacks.down_bias[routes.experts]).sum(1, dtype=torch.float32)
-    down.add_gradients(times, add_product, weighted, grad_result)
+    down.add_gradients(products.times, products.add_product, weighted, grad_result)
     if down_bias_grad is not None:
-        down_bias_grad.add_all(sum_by_expert(grad_result * routing_weights))
+        down_bias_grad.add_all(products.sum_by_expert(grad_result * routing_weights))
     grad_input = None
     if spec.needs_grad_input:
-        grad_input = steps.combine(up.backward(times, grad_preact), _places(routes, len(hidden)))
+        grad_input = steps.combine(up.backward(products.times, grad_preact), _places(routes, len(hidden)))
     if any(up.main_grads):
-        up.add_gradients(times, add_product, steps.gather(hidden, routes.tokens), grad_preact)
+        up.add_gradients(products.times, products.add_product, products.rows_of(hidden), grad_preact)
     if up_bias_grad is not None:
-        up_bias_grad.add_all(sum_by_expert(grad_preact))
+        up_bias_grad.add_all(products.sum_by_expert(grad_preact))
     return grad_input, grad_routing * is_routed
 
 
@@ -102,18 +104,14 @@ def _steps(spec: ExpertsSpec) -> Steps:
 
 
 def _absorb_strays(routes: Routes, routing_weights: torch.Tensor) -> tuple[Routes, torch.Tensor, torch.Tensor]:
-    """Gives slots that have no expert to the last one, at weight zero. grouped_mm would leave their rows unwritten."""
+    """Slots that have no expert get a weight of zero, and look their bias up in the last expert's."""
     last = len(routes.ends) - 1
     is_routed = routes.experts <= last
-    ends = F.pad(routes.ends[:-1], (0, 1), value=len(routes.slots))
-    return (
-        routes._replace(experts=routes.experts.clamp(max=last), ends=ends),
-        routing_weights * is_routed[:, None],
-        is_routed,
-    )
+    return routes._replace(experts=routes.experts.clamp(max=last)), routing_weights * is_routed[:, None], is_routed
 
 
 def _places(routes: Routes, tokens: int) -> torch.Tensor:
     """Each choice's row among the sorted ones, or -1: [tokens, k]."""
     places = routes.slots.new_full((tokens * routes.k,), -1)
-    return places.scatter_(0, routes.slots, torch.arange(len(routes.slots), device=places.device)).view(tokens, -1)
+    places.scatter_(0, routes.slots, torch.arange(len(routes.slots), device=places.device))
+    return places.view(tokens, routes.k)

@@ -55,6 +55,13 @@ class MainGrad:
             self.buffer.copy_(value)
         self._written.update(range(len(value)))
 
+    def claim_all(self) -> tuple[torch.Tensor, bool]:
+        """The buffer, for a kernel that writes every expert's part, and whether it must overwrite instead of add."""
+        if self._written:
+            return self.total(), False
+        self._written.update(range(len(self.buffer)))
+        return self.buffer, True
+
     def total(self) -> torch.Tensor:
         """The sum so far. An expert that has had no token gets exact zeros."""
         for expert in set(range(len(self.buffer))) - self._written:

@@ -74,6 +74,30 @@ def gated_silu(
 
 
 @triton.jit
+def store_gated_silu_gradients(
+    preact: tl.tensor,
+    routing_weight: tl.tensor,  # [ROWS, 1]
+    gradient: tl.tensor,  # [ROWS, COLUMNS], of `weighted`
+    weighted: tl.tensor,
+    grad_preact: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Fills a tile of `weighted` and of `grad_preact`. Returns the tile's terms of the routing weights' gradients."""
+    gates = rows * (2 * WIDTH) + columns
+    gate = tl.load(preact + gates, mask=inside, other=0).to(tl.float32)
+    up = tl.load(preact + gates + WIDTH, mask=inside, other=0).to(tl.float32)
+    sigmoid = tl.sigmoid(gate)
+    opened = gate * sigmoid
+    tl.store(weighted + rows * WIDTH + columns, opened * up * routing_weight, mask=inside)
+    tl.store(grad_preact + gates, gradient * routing_weight * up * (sigmoid + opened * (1 - sigmoid)), mask=inside)
+    tl.store(grad_preact + gates + WIDTH, gradient * routing_weight * opened, mask=inside)
+    return gradient * opened * up
+
+
+@triton.jit
 def gated_silu_backward(
     preact: tl.tensor,  # [count, 2 * WIDTH]
     routing_weights: tl.tensor,  # [count]
@@ -93,14 +117,8 @@ def gated_silu_backward(
     for start in range(0, WIDTH, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)[None, :]
         inside = (rows < count) & (columns < WIDTH)
-        gates, outputs = rows * (2 * WIDTH) + columns, rows * WIDTH + columns
-        gate = tl.load(preact + gates, mask=inside, other=0).to(tl.float32)
-        up = tl.load(preact + gates + WIDTH, mask=inside, other=0).to(tl.float32)
-        gradient = tl.load(grad_weighted + outputs, mask=inside, other=0).to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
-        opened = gate * sigmoid
-        grad_weight += gradient * opened * up
-        tl.store(weighted + outputs, opened * up * routing_weight, mask=inside)
-        tl.store(grad_preact + gates, gradient * routing_weight * up * (sigmoid + opened * (1 - sigmoid)), mask=inside)
-        tl.store(grad_preact + gates + WIDTH, gradient * routing_weight * opened, mask=inside)
+        gradient = tl.load(grad_weighted + rows * WIDTH + columns, mask=inside, other=0).to(tl.float32)
+        grad_weight += store_gated_silu_gradients(
+            preact, routing_weight, gradient, weighted, grad_preact, rows, columns, inside, WIDTH
+        )
     tl.store(grad_routing + rows, tl.sum(grad_weight, axis=1)[:, None], mask=rows < count)
