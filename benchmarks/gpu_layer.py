@@ -1,4 +1,4 @@
-"""One MoE block of a real model's size on a GPU, in bf16: transformers' grouped path, and Sennit's two."""
+"""One MoE block of a real model's size on a GPU, in bf16: transformers' paths, and Sennit's."""
 
 import copy
 import statistics
@@ -9,9 +9,10 @@ from layer import forward_backward, stock_block
 from triton.testing import do_bench
 from workloads import Shape
 
+from sennit.kernels.experts import triton_grouped
 from sennit.moe import shard_experts
 
-TOKENS, ROUNDS = 16384, 3
+TOKENS, ROUNDS, TARGET = 16384, 3, 1.3
 SHAPES = {
     "Qwen3-30B-A3B": (2048, Shape("qwen3_moe", 128, 768, 8)),
     "Mixtral-8x7B": (4096, Shape("mixtral", 8, 14336, 2)),
@@ -23,6 +24,13 @@ def compare(name: str, width: int, shape: Shape) -> None:
         stock = stock_block(shape, width).bfloat16()
         hidden, to_output = torch.randn(2, 1, TOKENS, width, dtype=torch.bfloat16).unbind()
     blocks = {"transformers, `grouped_mm`": stock}
+    blocks["transformers, `sonicmoe`"] = sonic = copy.deepcopy(stock)
+    sonic.experts.config._experts_implementation = "sonicmoe"
+    try:
+        forward_backward(sonic, hidden.requires_grad_(), to_output)
+    except Exception as error:  # It needs a kernel from the Hub, and a Hopper card or later.
+        print(f"| {name} | transformers, `sonicmoe` | not run: {type(error).__name__} | | | |")
+        del blocks["transformers, `sonicmoe`"], sonic
     for kernels in ("torch", "triton"):
         block = blocks[f"Sennit, `kernels={kernels}`"] = shard_experts(copy.deepcopy(stock))
         block.experts.forward.stacked.kernels = kernels
@@ -42,7 +50,9 @@ def compare(name: str, width: int, shape: Shape) -> None:
 
 
 if __name__ == "__main__":
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {TOKENS} tokens\n")
+    # Triton's products on every card, also where `kernels="triton"` would leave them to grouped_mm.
+    triton_grouped.GROUPED_MM_CAPABILITIES = ()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {TOKENS} tokens. The target is {TARGET}.\n")
     print("| layer of | block | ms | times as fast | peak MiB | largest difference |\n" + "|---" * 6 + "|")
     for name, (width, shape) in SHAPES.items():
         compare(name, width, shape)

@@ -10,7 +10,7 @@ from gpu_ranks import needs_hardware
 import reference
 from families import ragged_batch, tiny_model
 from parity import TOLERANCE, train_engine, train_reference
-from triton_cases import LAYERS, check_layer, check_steps
+from triton_cases import LAYERS, PRODUCT_LAYERS, check_layer, check_main_grads, check_steps
 
 pytestmark = [
     pytest.mark.gpu,
@@ -23,6 +23,16 @@ pytestmark = [
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_layer_equals_the_reference(name, knows_routed):
     check_layer(name, torch.bfloat16, "cuda", knows_routed)
+
+
+@pytest.mark.parametrize("knows_routed", [False, True])
+@pytest.mark.parametrize("name", PRODUCT_LAYERS)
+def test_tritons_products_equal_the_reference(name, knows_routed):
+    check_layer(name, torch.bfloat16, "cuda", knows_routed, "triton")
+
+
+def test_tritons_products_sum_into_the_main_gradient():
+    check_main_grads(torch.bfloat16, "cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -22,8 +22,8 @@ def names_in(tree):
         if isinstance(node, ast.Attribute):
             yield node.lineno, node.attr, ast.unparse(node.value)
         elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in BY_NAME:
-            if node.args[1:] and isinstance(node.args[1], ast.Constant):
-                yield node.lineno, node.args[1].value, ast.unparse(node.args[0])
+            for name in (argument for argument in node.args[1:2] if isinstance(argument, ast.Constant)):
+                yield node.lineno, name.value, ast.unparse(node.args[0])
 
 
 def defined_in(tree):
@@ -61,19 +61,14 @@ def private_torch_names(tree):
 
 def forward_assignments(tree):
     for node in ast.walk(tree):
-        is_stored = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
-        if (
-            isinstance(node, ast.Attribute)
-            and is_stored
-            and node.attr == "forward"
-            or isinstance(node, ast.Subscript)
-            and is_stored
-            and getattr(node.slice, "value", None) == "forward"
-        ):
-            yield ast.unparse(node)
+        if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+            names = [getattr(node, "attr", None), getattr(getattr(node, "slice", None), "value", None)]
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("setattr", "__setattr__", "patch.object")):
-            if any(getattr(argument, "value", None) == "forward" for argument in node.args):
-                yield ast.unparse(node)
+            names = [getattr(argument, "value", None) for argument in node.args]
+        else:
+            continue
+        if "forward" in names:
+            yield ast.unparse(node)
 
 
 def test_torchs_private_names_stand_in_one_file():

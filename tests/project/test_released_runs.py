@@ -28,15 +28,17 @@ COMMAND = ["train", "model", "text.txt", *RECIPE]
         ),
     ],
 )
-def test_a_run_of_db1f3cf_resumes(tmp_path, monkeypatch, capfd, run, arguments):
+def test_a_run_of_db1f3cf_resumes(tmp_path, monkeypatch, run, arguments):
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     options = tmp_path / run / "options.toml"
     options.write_text(options.read_text().replace("/tmp/run", str(tmp_path)))
+    stored = (tmp_path / run / "metrics.jsonl").read_text()
     assert column(tmp_path / run, "step") == [1, 2, 3]
 
     assert main(arguments) == 0
-    assert "Resuming after step 3." in capfd.readouterr().out
+    # A run that had started again would have written other timings.
+    assert (tmp_path / run / "metrics.jsonl").read_text().startswith(stored)
     for name in ("step", "lr", "loss", "aux_loss", "grad_norm"):
         expected = column(FIXTURE / f"{run}-unbroken", name)
         assert len(expected) == 6 and column(tmp_path / run, name) == pytest.approx(expected, rel=2e-4), name

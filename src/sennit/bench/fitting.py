@@ -23,7 +23,8 @@ def check_fit(
         anatomy = Anatomy(model, task, options, stored)
     except ModelError as error:
         return None, f"Stock transformers did not run, for there is no telling whether it fits: {error}"
-    if (needed := sum(estimate(anatomy, task, options).memory)) > task.memory:
+    needed: float = sum(estimate(anatomy, task, options).memory)
+    if needed > task.memory:
         raise LayoutError(
             f"This layout will not fit: a rank needs about {show_bytes(needed)}, and has {show_bytes(task.memory)}. "
             "Use --layers or a smaller --micro-batch, or see sennit plan. A larger --memory runs it anyway."

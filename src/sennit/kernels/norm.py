@@ -1,5 +1,6 @@
 """RMS normalisation in one pass forward and one backward, where a stock module takes about twenty."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class NativeRMSNorm(torch.autograd.Function):
         input, weight, scales = ctx.saved_tensors
         if torch.is_grad_enabled():
             # A model that differentiates its own gradients needs operators that autograd knows.
-            _, pullback = torch.func.vjp(lambda *both: reference_rms_norm(*both, ctx.epsilon), input, weight)[:2]
+            _, pullback = torch.func.vjp(partial(reference_rms_norm, epsilon=ctx.epsilon), input, weight)[:2]
             return *pullback(grad_output), None
         grad_input, by_run = input.new_empty(input.shape), input.new_zeros(-(-len(scales) // RUN), len(weight))
         read = (each.contiguous() for each in (input, weight, scales, grad_output))

@@ -1,8 +1,8 @@
 """Matrix products, with a way round two slow paths that `torch.mm` takes on CPUs.
 
-In fp32 it takes MKL, which leaves AVX-512 unused on AMD's processors, at half the speed of oneDNN. On
-Intel's it is the faster of the two. In a 16-bit type
-that the processor has no instructions for, it takes a plain loop, at a tenth of the speed of fp32.
+In fp32 it takes MKL, which leaves AVX-512 unused on AMD's processors, at half the speed of oneDNN. On Intel's it is
+the faster of the two. In a 16-bit type that the processor has no instructions for, it takes a plain loop, at a tenth of
+the speed of fp32.
 """
 
 from typing import Any

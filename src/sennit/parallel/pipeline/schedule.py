@@ -76,7 +76,7 @@ class Scheduler:
                 input_args=examples(ends[index]),
                 output_args=examples(ends[index + 1]),
                 group=self._group.handle,
-                dw_builder=self._postponed and self._postponed.end,
+                dw_builder=self._postponed.end if self._postponed else None,
             )
             for index in range(self._group.index, len(messages) + 1, self._group.size)
         ]
