@@ -53,7 +53,7 @@ def own_rows_in_one(batch: Batch) -> dict[str, Any]:
 def load(case: Case, **keywords: Any) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(case.folder, dtype=DTYPES[case.precision], **keywords)
     if case.job.recompute:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     # `add_lora` only tells peft which weights to adapt.
     return (add_lora(model, LORA_RANK) if case.job.lora else model).train()
 
