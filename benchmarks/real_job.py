@@ -16,9 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 import transformers
 from results import print_table
 from workloads import ENVIRONMENT, LORA_RANK, NO_LABEL
+
+from sennit.core.torch_private import cpu_multiplies
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HANDBOOK = Path(__file__).parents[1] / "examples/handbook_chats.jsonl"
@@ -27,15 +30,15 @@ CORES, RATE, MOST_EXCHANGES = 2, 1e-4, 8
 POLL_SECONDS, SPARE_BYTES = 0.1, 2**30
 SHARED_CHOICES = {
     "rows": ("packed", "padded"),
-    "precision": ("fp32", "bf16"),
+    "precision": ("bf16", "fp32") if cpu_multiplies(torch.bfloat16) else ("fp32", "bf16"),
     "recompute": ("no", "yes"),
-    "malloc": ("default", "keeping"),  # Whether glibc keeps freed memory, which saves page faults.
+    "malloc": ("keeping", "default"),  # Whether glibc keeps freed memory, which saves page faults.
 }
 CHOICES = {
     "Sennit": {"ranks": ("2", "1"), **SHARED_CHOICES},
     "TRL": {"ranks": ("1", "2"), **SHARED_CHOICES, "experts": ("grouped_mm", "eager")},
 }
-"""The first value of each was the fastest on two cores without bf16 instructions."""
+"""The first value of each is the best known on two cores."""
 
 Setting = dict[str, str]
 Messages = list[dict[str, str]]

@@ -124,7 +124,7 @@ def test_help_and_simple_mistakes_do_not_wait_for_torch():
         f"print([main(['bench', 'model', *flags.split()]) for flags in {mistakes}]); sys.exit('torch' in sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0 and "--layers" in result.stdout and result.stdout.endswith("[0, 2, 1, 2, 2]\n")
+    assert result.returncode == 0 and "--layers" in result.stdout and result.stdout.endswith("[0, 2, 2, 2, 2]\n")
     assert all(word in result.stderr for word in ("steps=0", "ep=3", "override='x'", "memory='lots'"))
 
 

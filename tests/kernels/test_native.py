@@ -18,10 +18,11 @@ from sennit.kernels.experts.activation import GatedSilu
 from sennit.kernels.experts.cpu_steps import LoopSteps, NativeSteps
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.reference import reference_experts
+from sennit.kernels.norm import NativeRMSNorm
 from sennit.model.norms import fuse_norms
 from sennit.model.patches import Patch, is_patched
 
-needs_compiler = pytest.mark.skipif(native.library() is None, reason="there is no C compiler with OpenMP")
+needs_compiler = pytest.mark.skipif(native.library(torch.float32) is None, reason="there is no C compiler with OpenMP")
 
 
 @pytest.fixture(params=[1, 3], ids=["one thread", "three threads"])
@@ -60,12 +61,30 @@ def test_large_steps_and_the_activations_whole_range(threads):
     torch.testing.assert_close(ours, nn.functional.silu(gates.double()).float(), rtol=4e-7, atol=0, equal_nan=True)
 
 
+@needs_compiler
+@given(st.integers(0, 40), st.integers(1, 70))
+def test_in_bf16_each_step_is_the_fp32_step_rounded_once(rows, width):
+    generator, steps = torch.Generator().manual_seed(rows), NativeSteps(GatedSilu())
+    inputs = [torch.randn(rows, each, generator=generator).bfloat16() for each in (2 * width, 1, width, width)]
+    inputs[0][:1, :1], results = torch.nan, []
+    for dtype in (torch.bfloat16, torch.float32):
+        preact, weights, grad, hidden = (each.to(dtype, copy=True) for each in inputs)
+        steps.scatter_add(total := torch.ones(3, width), torch.arange(rows) % 3, grad)
+        normed = NativeRMSNorm.apply(hidden.requires_grad_(), torch.linspace(1, 2, width), 1e-2)
+        normed.backward(grad)
+        activated = steps.activate(preact, weights), *steps.activate_backward(preact, weights, grad)
+        results.append([total, normed, hidden.grad, *activated])
+    for narrow, wide in zip(*results, strict=True):
+        # The two are summed in vectors of other lengths, which can tip a rounding.
+        torch.testing.assert_close(narrow, wide.to(narrow.dtype), rtol=2**-7, atol=1e-5, equal_nan=True)
+
+
 @pytest.mark.parametrize("compiler", ["", "no-such-compiler", "false"])
 def test_without_a_compiler_pytorch_does_the_work(compiler, monkeypatch, tmp_path):
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(native, "library", native.library.__wrapped__)
-    assert native.library() is None
+    assert native.library(torch.float32) is None
     case = make_case(20, 3, 2)
     reference.assert_equal_tensors(run_case(fused_experts, case), run_case(reference_experts, case), 1e-5)
 

@@ -24,7 +24,8 @@ def counted_by_pytorch(model):
     with FlopCounterMode(display=False) as mode:
         model(input_ids=IDS).logits.sum().backward()
     counts = mode.get_flop_counts()
-    attention = sum(ops.get(aten.bmm, 0) for path, ops in counts.items() if path.endswith("self_attn"))
+    angles = sum(ops.get(aten.bmm, 0) for path, ops in counts.items() if path.endswith("rotary_emb"))
+    attention = counts["Global"][aten.bmm] - angles
     # Eager attention also scores the keys that a query may not see.
     causal_share = (LENGTH + 1) / (2 * LENGTH)
     return counts["Global"].get(aten.mm, 0) + counts["Global"].get(aten.addmm, 0) + attention * causal_share

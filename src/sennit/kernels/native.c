@@ -1,6 +1,23 @@
-// The steps between the CPU's matrix products, each in one pass over memory. All values are fp32, in dense rows.
+// The steps between the CPU's matrix products, each in one pass over memory. Rows are dense.
+// A `value` is stored in the type of a pass, and the file is compiled once for each. All arithmetic is in fp32.
 
 #include <stdint.h>
+
+typedef union { float number; uint32_t bits; } word;
+
+#ifdef BFLOAT16
+typedef uint16_t value;
+static inline float widen(value x) { return (word){.bits = (uint32_t)x << 16}.number; }
+// To the nearest, and ties to even. The carry could turn a NaN into another value.
+static inline value narrow(float x) {
+    uint32_t bits = (word){x}.bits;
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+#else
+typedef float value;
+static inline float widen(value x) { return x; }
+static inline value narrow(float x) { return x; }
+#endif
 
 // Waking threads costs more than a small loop takes.
 #define EACH_ROW _Pragma("omp parallel for num_threads(threads) if (threads > 1 && rows * width > 32768)") \
@@ -11,82 +28,88 @@
 static inline float sigmoid(float x) {
     float y = -x > 87.0f ? 87.0f : -x < -87.0f ? -87.0f : -x;
     // Adding 1.5 * 2^23 rounds to a whole number, which then stands in the lowest bits.
-    union { float value; uint32_t bits; } shifted = {y * 1.44269504f + 12582912.0f}, power;
-    float n = shifted.value - 12582912.0f;
+    word shifted = {y * 1.44269504f + 12582912.0f}, power;
+    float n = shifted.number - 12582912.0f;
     float r = y - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, of which the first multiplies exactly
     float tail = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)));
     power.bits = (shifted.bits + 127) << 23;
-    return 1 / (1 + power.value * (1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * tail)))));
+    return 1 / (1 + power.number * (1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * tail)))));
 }
 
 // An index may occur twice, so threads share out the columns.
-void scatter_add(int64_t threads, int64_t rows, int64_t width, float *total, const int64_t *index, const float *terms) {
+void scatter_add(int64_t threads, int64_t rows, int64_t width, float *total, const int64_t *index, const value *terms) {
     #pragma omp parallel for num_threads(threads) if (threads > 1 && rows * width > 32768)
     for (int64_t part = 0; part < threads; part++)
         for (int64_t row = 0; row < rows; row++) {
             #pragma omp simd
             for (int64_t at = width * part / threads; at < width * (part + 1) / threads; at++)
-                total[index[row] * width + at] += terms[row * width + at];
+                total[index[row] * width + at] += widen(terms[row * width + at]);
         }
 }
 
 // A row of `preact` is the gate, then the up projection.
-void gated_silu(int64_t threads, int64_t rows, int64_t width, const float *preact, const float *routing_weights,
-                float *weighted) {
+void gated_silu(int64_t threads, int64_t rows, int64_t width, const value *preact, const value *routing_weights,
+                value *weighted) {
     EACH_ROW {
-        const float *gate = preact + 2 * row * width, *up = gate + width, weight = routing_weights[row];
+        const value *gates = preact + 2 * row * width, *ups = gates + width;
+        const float weight = widen(routing_weights[row]);
         #pragma omp simd
-        for (int64_t at = 0; at < width; at++) weighted[row * width + at] = gate[at] * sigmoid(gate[at]) * up[at] * weight;
+        for (int64_t at = 0; at < width; at++) {
+            float gate = widen(gates[at]);
+            weighted[row * width + at] = narrow(gate * sigmoid(gate) * widen(ups[at]) * weight);
+        }
     }
 }
 
 // `weighted` comes as the gradient of what `gated_silu` gave, and is overwritten with that result itself.
-void gated_silu_backward(int64_t threads, int64_t rows, int64_t width, const float *preact, const float *routing_weights,
-                         float *weighted, float *grad_preact, float *grad_routing) {
+void gated_silu_backward(int64_t threads, int64_t rows, int64_t width, const value *preact, const value *routing_weights,
+                         value *weighted, value *grad_preact, float *grad_routing) {
     EACH_ROW {
-        const float *gate = preact + 2 * row * width, *up = gate + width, weight = routing_weights[row];
-        float *grad_gate = grad_preact + 2 * row * width, *grad_up = grad_gate + width, sum = 0;
+        const value *gates = preact + 2 * row * width, *ups = gates + width;
+        value *grad_gates = grad_preact + 2 * row * width, *grad_ups = grad_gates + width;
+        float weight = widen(routing_weights[row]), sum = 0;
         #pragma omp simd reduction(+ : sum)
         for (int64_t at = 0; at < width; at++) {
-            float s = sigmoid(gate[at]), silu = gate[at] * s, grad = weighted[row * width + at];
-            sum += grad * silu * up[at];
-            weighted[row * width + at] = silu * up[at] * weight;
-            grad_gate[at] = grad * weight * up[at] * (s + silu * (1 - s));
-            grad_up[at] = grad * weight * silu;
+            float gate = widen(gates[at]), up = widen(ups[at]), grad = widen(weighted[row * width + at]);
+            float s = sigmoid(gate), silu = gate * s;
+            sum += grad * silu * up;
+            weighted[row * width + at] = narrow(silu * up * weight);
+            grad_gates[at] = narrow(grad * weight * up * (s + silu * (1 - s)));
+            grad_ups[at] = narrow(grad * weight * silu);
         }
         grad_routing[row] = sum;
     }
 }
 
 // `scales` gets 1 / the root of each row's mean square, for backward.
-void rms_norm(int64_t threads, int64_t rows, int64_t width, const float *input, const float *weight, const float *epsilon,
-              float *output, float *scales) {
+void rms_norm(int64_t threads, int64_t rows, int64_t width, const value *input, const float *weight, const float *epsilon,
+              value *output, float *scales) {
     EACH_ROW {
-        const float *x = input + row * width;
+        const value *x = input + row * width;
         float sum = 0;
         #pragma omp simd reduction(+ : sum)
-        for (int64_t at = 0; at < width; at++) sum += x[at] * x[at];
+        for (int64_t at = 0; at < width; at++) sum += widen(x[at]) * widen(x[at]);
         float scale = scales[row] = 1 / __builtin_sqrtf(sum / width + *epsilon);
         #pragma omp simd
-        for (int64_t at = 0; at < width; at++) output[row * width + at] = x[at] * scale * weight[at];
+        for (int64_t at = 0; at < width; at++) output[row * width + at] = narrow(widen(x[at]) * scale * weight[at]);
     }
 }
 
 // Each run of `run` rows adds to its own row of `grad_weight`, which the caller has zeroed and will sum.
-void rms_norm_backward(int64_t threads, int64_t rows, int64_t width, int64_t run, const float *input, const float *weight,
-                       const float *scales, const float *grad_output, float *grad_input, float *grad_weight) {
+void rms_norm_backward(int64_t threads, int64_t rows, int64_t width, int64_t run, const value *input, const float *weight,
+                       const float *scales, const value *grad_output, value *grad_input, float *grad_weight) {
     #pragma omp parallel for num_threads(threads) if (threads > 1 && rows * width > 32768)
     for (int64_t first = 0; first < rows; first += run)
         for (int64_t row = first; row < first + run && row < rows; row++) {
-            const float *x = input + row * width, *grad = grad_output + row * width, scale = scales[row];
-            float sum = 0;
+            const value *x = input + row * width, *grad = grad_output + row * width;
+            float scale = scales[row], sum = 0;
             #pragma omp simd reduction(+ : sum)
-            for (int64_t at = 0; at < width; at++) sum += grad[at] * weight[at] * x[at];
+            for (int64_t at = 0; at < width; at++) sum += widen(grad[at]) * weight[at] * widen(x[at]);
             float along = sum * scale * scale / width;
             #pragma omp simd
             for (int64_t at = 0; at < width; at++) {
-                grad_input[row * width + at] = scale * (grad[at] * weight[at] - x[at] * along);
-                grad_weight[first / run * width + at] += grad[at] * x[at] * scale;
+                grad_input[row * width + at] = narrow(scale * (widen(grad[at]) * weight[at] - widen(x[at]) * along));
+                grad_weight[first / run * width + at] += widen(grad[at]) * widen(x[at]) * scale;
             }
         }
 }

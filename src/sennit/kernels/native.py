@@ -16,16 +16,17 @@ from torch import Tensor, nn
 log = logging.getLogger("sennit")
 SOURCE = Path(__file__).with_suffix(".c")
 FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC")
+TYPES = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
 
 
 @cache
-def library() -> Any:
+def library(dtype: torch.dtype) -> Any:
     """None if it cannot be built. `CC` names the compiler, and an empty `CC` asks for none."""
     compiler, capabilities = os.environ.get("CC", "cc").split(), torch.cpu.get_capabilities()
     if not compiler:
         return None
     # torch's own choice of 512-bit vectors, which gcc would not make.
-    command = [*compiler, *FLAGS, *["-mprefer-vector-width=512"] * bool(capabilities.get("avx512_f"))]
+    command = [*compiler, *FLAGS, TYPES[dtype], *["-mprefer-vector-width=512"] * bool(capabilities.get("avx512_f"))]
     # A home folder may be shared by machines with other processors.
     digest = hashlib.sha256(repr((SOURCE.read_bytes(), command, sorted(capabilities.items()))).encode()).hexdigest()
     try:
@@ -42,13 +43,12 @@ def library() -> Any:
 
 
 def takes(*tensors: Tensor) -> bool:
-    is_plain = all(
-        type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.dtype == torch.float32 for each in tensors
-    )
-    return is_plain and library() is not None
+    dtype = tensors[0].dtype
+    is_plain = all(type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.dtype == dtype for each in tensors)
+    return is_plain and dtype in TYPES and library(dtype) is not None
 
 
-def call(name: str, rows: int, width: int, *arguments: Tensor | int) -> None:
-    """The caller vouches for each tensor's size and layout."""
+def call(name: str, dtype: torch.dtype, rows: int, width: int, *arguments: Tensor | int) -> None:
+    """`dtype` is that of the kernel's `value`s. The caller vouches for each tensor's type, size and layout."""
     values = (each if isinstance(each, int) else each.data_ptr() for each in arguments)
-    getattr(library(), name)(*map(ctypes.c_int64, (torch.get_num_threads(), rows, width, *values)))
+    getattr(library(dtype), name)(*map(ctypes.c_int64, (torch.get_num_threads(), rows, width, *values)))

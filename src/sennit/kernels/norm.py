@@ -17,13 +17,14 @@ def reference_rms_norm(input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 class NativeRMSNorm(torch.autograd.Function):
+    """`weight` is fp32, whatever the input's type."""
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         rows, width = input.contiguous(), len(weight)
-        output, scales = torch.empty_like(rows), rows.new_empty(rows.numel() // width)
-        native.call(
-            "rms_norm", len(scales), width, rows, weight.contiguous(), rows.new_full((), epsilon), output, scales
-        )
+        output, scales = torch.empty_like(rows), weight.new_empty(rows.numel() // width)
+        read = rows, weight.contiguous(), weight.new_full((), epsilon)
+        native.call("rms_norm", rows.dtype, len(scales), width, *read, output, scales)
         ctx.save_for_backward(input, weight, scales)
         ctx.epsilon = epsilon
         return output
@@ -33,9 +34,9 @@ class NativeRMSNorm(torch.autograd.Function):
         input, weight, scales = ctx.saved_tensors
         if torch.is_grad_enabled():
             # A model that differentiates its own gradients needs operators that autograd knows.
-            _, pullback = torch.func.vjp(partial(reference_rms_norm, epsilon=ctx.epsilon), input, weight)[:2]
-            return *pullback(grad_output), None
-        grad_input, by_run = input.new_empty(input.shape), input.new_zeros(-(-len(scales) // RUN), len(weight))
+            _, pullback = torch.func.vjp(partial(reference_rms_norm, epsilon=ctx.epsilon), input.float(), weight)[:2]
+            return *pullback(grad_output.float()), None
+        grad_input, by_run = input.new_empty(input.shape), weight.new_zeros(-(-len(scales) // RUN), len(weight))
         read = (each.contiguous() for each in (input, weight, scales, grad_output))
-        native.call("rms_norm_backward", len(scales), len(weight), RUN, *read, grad_input, by_run)
+        native.call("rms_norm_backward", input.dtype, len(scales), len(weight), RUN, *read, grad_input, by_run)
         return grad_input, by_run.sum(0), None

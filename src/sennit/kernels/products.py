@@ -18,7 +18,6 @@ HAS_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512" and not IS_INTEL
 )
 ROW_STEP = 16
-"""oneDNN builds and keeps a kernel for each shape, so an expert's rows are filled up to a multiple of this."""
 LEAST_WEIGHT = 2**14
 """With fewer elements in a weight, the call costs more than it saves."""
 
@@ -27,8 +26,18 @@ def _is_plain(weight: Tensor) -> bool:
     return type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.shape[-2:].numel() >= LEAST_WEIGHT
 
 
+def common_rows(rows: int, stack: Tensor) -> int:
+    """How far to fill up an expert's rows. oneDNN builds a kernel for each new shape, and keeps it at about 1 MB."""
+    if stack.dtype == torch.bfloat16 and _is_plain(stack) and not _is_widened(stack):
+        # In bf16 every product goes there, an adapter's thin ones too, so the steps grow with the rows.
+        step = max(ROW_STEP, 2 ** rows.bit_length() // 16)
+    else:
+        step = ROW_STEP if is_tuned(stack) and rows > ROW_STEP else 1
+    return -(-rows // step) * step
+
+
 def is_tuned(weight: Tensor) -> bool:
-    """Whether products with this matrix, or each of this stack, gain from rows in multiples of `ROW_STEP`."""
+    """Whether fp32 products with this matrix, or each of this stack, go to oneDNN."""
     return HAS_ONEDNN and weight.dtype == torch.float32 and _is_plain(weight) and bool(torch.backends.mkldnn.enabled)
 
 

@@ -48,6 +48,8 @@ def _find_formula(norm: Any, settings: dict[str, Any]) -> tuple[float, float] | 
 
     try:
         expected = [results(twin.train(training).forward) for training in (True, False)]
+        if copy.deepcopy(twin).bfloat16()(input.bfloat16()).dtype != torch.bfloat16:
+            return None
     except Exception:  # A norm that needs a gate, say, fails in a way of its own.
         return None
     epsilons = [value for name, value in settings.items() if "eps" in name and isinstance(value, float)]
@@ -62,4 +64,4 @@ def _forward(norm: Any, epsilon: float, offset: float, own: Forward, /, *args: A
     input, weight = args[0] if len(args) == 1 and not kwargs else None, norm.weight
     if not isinstance(input, Tensor) or input.shape[-1:] != weight.shape or not native.takes(input, weight):
         return own(*args, **kwargs)
-    return NativeRMSNorm.apply(input, weight + offset if offset else weight, epsilon)
+    return NativeRMSNorm.apply(input, weight.float() + offset if offset else weight.float(), epsilon)

@@ -22,13 +22,13 @@ class NativeSteps(LoopSteps):
     """All tensors are results of products or runs of the routes, and so contiguous."""
 
     def scatter_add(self, total: Tensor, tokens: Tensor, rows: Tensor) -> None:
-        native.call("scatter_add", len(tokens), total.shape[1], total, tokens, rows)
+        native.call("scatter_add", rows.dtype, len(tokens), total.shape[1], total, tokens, rows)
 
     def activate(self, preact: Tensor, routing_weights: Tensor) -> Tensor:
         if not isinstance(self.activation, GatedSilu):
             return super().activate(preact, routing_weights)
         weighted = preact.new_empty(len(preact), preact.shape[1] // 2)
-        native.call("gated_silu", *weighted.shape, preact, routing_weights, weighted)
+        native.call("gated_silu", preact.dtype, *weighted.shape, preact, routing_weights, weighted)
         return weighted
 
     def activate_backward(
@@ -36,6 +36,6 @@ class NativeSteps(LoopSteps):
     ) -> tuple[Tensor, Tensor, Tensor]:
         if not isinstance(self.activation, GatedSilu):
             return super().activate_backward(preact, routing_weights, grad_weighted)
-        results = grad_weighted, torch.empty_like(preact), preact.new_empty(len(preact))
-        native.call("gated_silu_backward", *grad_weighted.shape, preact, routing_weights, *results)
+        results = grad_weighted, torch.empty_like(preact), preact.new_empty(len(preact), dtype=torch.float32)
+        native.call("gated_silu_backward", preact.dtype, *grad_weighted.shape, preact, routing_weights, *results)
         return results

@@ -10,7 +10,7 @@ from torch import Tensor
 from sennit.kernels.experts.cpu_steps import steps_for
 from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
 from sennit.kernels.experts.projection import Projection
-from sennit.kernels.products import ROW_STEP, is_tuned, multiply
+from sennit.kernels.products import common_rows, multiply
 
 BLOCK_ROWS = 1024
 
@@ -61,13 +61,12 @@ class OneAtATime:
 
 
 def _blocks(routes: Routes, routing_weights: Tensor, stacks: Stacks) -> Iterator[Block]:
-    tokens, step = F.pad(routes.tokens, (0, ROW_STEP)), ROW_STEP if is_tuned(stacks.down) else 1
-    begin = 0
+    tokens, begin = F.pad(routes.tokens, (0, BLOCK_ROWS)), 0
     for expert, end in enumerate(routes.ends.tolist()):
         parts = -(-(end - begin) // BLOCK_ROWS)
         for part in range(parts):
             start, stop = (begin + (end - begin) * edge // parts for edge in (part, part + 1))
-            filling = (start - stop) % step if stop - start > step else 0
+            filling = common_rows(stop - start, stacks.down) - (stop - start)
             weights = F.pad(routing_weights[start:stop], (0, 0, 0, filling)) if filling else routing_weights[start:stop]
             own = tokens[start:stop]
             yield Block(expert, slice(start, stop), own, tokens[start : stop + filling] if filling else own, weights)
