@@ -34,7 +34,7 @@ class Options:
     compile: bool = False
     """Run the dense parts of each block through torch.compile."""
     kernels: Literal["torch", "triton"] = "torch"
-    """Whose kernels gather, activate and combine for the experts. "triton" needs CUDA and bf16."""
+    """Whose kernels run the experts. "triton" needs CUDA and bf16."""
     schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = "1f1b"
     """The order in which a pipeline runs its micro-batches."""
     cut: tuple[int, ...] | None = None
