@@ -13,7 +13,7 @@ OLDEST_PYTHON ?= python3.12
 NEWEST_PYTHON ?= python3.11
 
 .PHONY: test-versions test-oldest test-newest
-.PHONY: bench bench-real models setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
+.PHONY: bench bench-real models templates setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
 
 setup: $(READY)
 
@@ -54,7 +54,7 @@ $(NEWEST)/.ready: pyproject.toml
 
 define install_with
 test -x $(@D)/bin/pip || $(1) -m venv $(@D)
-$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile $(2) --editable '.[lora,tensorboard]' pytest hypothesis
+$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile $(2) --editable '.[lora,tensorboard]' pytest hypothesis trl
 touch $@
 endef
 
@@ -80,11 +80,8 @@ models: $(READY)
 bench: .venv-deepspeed/.ready
 	$(WITH_DEEPSPEED) $(BIN)/python benchmarks/step.py $(ARGS)
 
-# TRL too gets a folder of its own. All that it needs is in .venv.
-.venv-trl/.ready: $(READY)
-	rm -rf .venv-trl
-	$(BIN)/pip install --quiet --disable-pip-version-check --target .venv-trl --no-deps trl==1.20.0
-	touch $@
+bench-real: $(READY)
+	$(BIN)/python benchmarks/real_job.py $(ARGS)
 
-bench-real: .venv-trl/.ready
-	PYTHONPATH="$(CURDIR)/.venv-trl" $(BIN)/python benchmarks/real_job.py $(ARGS)
+templates: $(READY)
+	PYTHONPATH=tests/helpers $(BIN)/python benchmarks/templates.py --out docs/templates.md

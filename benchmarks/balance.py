@@ -13,8 +13,8 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, Glm4MoeConfig, PreTrainedConfig, Qwen3MoeConfig
 
 import sennit
-from sennit.data.cache import prepare
-from sennit.data.corpus import Corpus
+from sennit.data.cache import Target
+from sennit.data.mix import Mix, prepare
 from sennit.data.options import DataOptions
 from sennit.train.demo import BATCH, SEQ_LEN, reference_text, write_untrained_model
 from sennit.train.optimizer import build_optimizer, learning_rate
@@ -47,7 +47,7 @@ def with_selection_bias(demo: Qwen3MoeConfig) -> Glm4MoeConfig:
     )
 
 
-def train(config: PreTrainedConfig, corpus: Corpus, **options: Any) -> tuple[float, float]:
+def train(config: PreTrainedConfig, corpus: Mix, **options: Any) -> tuple[float, float]:
     """The loss, and the busiest expert's tokens over the mean expert's. Both are means over the last steps."""
     model = sennit.open_model(config, seed=SETTINGS.seed)
     optimizer = build_optimizer(model, SETTINGS)
@@ -67,8 +67,8 @@ def main(folder: Path) -> int:
     write_untrained_model(folder)
     demo, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     (text := folder / "text.txt").write_text(reference_text(), encoding="utf-8")
-    sizes = {"seq_len": SEQ_LEN, "seed": SETTINGS.seed, "vocabulary": demo.vocab_size}
-    corpus = prepare(str(text), tokenizer, DataOptions(cache_dir=folder / "cache"), **sizes, separates_documents=True)
+    target = Target(tokenizer, SEQ_LEN, demo.vocab_size, separates_documents=True)
+    corpus = prepare(str(text), target, DataOptions(cache_dir=folder / "cache"), SETTINGS.seed)
     families = [
         ("Qwen3-MoE", demo, [{"balance": "model"}, {"balance": "layer"}]),
         ("GLM-4-MoE", with_selection_bias(demo), [{"balance": "bias"}, {"balance": "bias", "bias_rate": 0.01}]),

@@ -67,7 +67,7 @@ def test_stored_paths_mean_the_same_from_elsewhere(parse, tmp_path, monkeypatch,
     RunFolder(tmp_path).store_options(parse("", ".", data, "--out", "run", "--cache-dir", "cache").values())
     monkeypatch.chdir(tmp_path)
     job = parse((tmp_path / "options.toml").read_text())
-    assert [file.resolve() for file in find_files(job.settings.data)] == [start / "texts/a.txt"]
+    assert [file.resolve() for file in find_files(job.settings.data).chosen] == [start / "texts/a.txt"]
     assert (job.settings.model, job.settings.out, job.data.cache_dir) == (str(start), start / "run", start / "cache")
 
 

@@ -1,6 +1,7 @@
 """Answers, packing, order, the held-out split and the cache."""
 
 import copy
+from fractions import Fraction
 from functools import partial
 
 import pytest
@@ -17,7 +18,9 @@ from harness import on_ranks
 from parity import train_engine
 from sennit.data import cache
 from sennit.data.corpus import shuffled
+from sennit.data.mix import source_at
 from sennit.data.separation import can_separate_documents
+from sennit.data.summary import summary
 from sennit.errors import DataError
 from sennit.model.building import build_model
 from sennit.objective.batch import count_tokens
@@ -61,15 +64,15 @@ def test_without_a_template_pairs_are_joined_and_chats_refused(tmp_path):
 
 def test_the_summary_says_what_was_cut(tmp_path):
     rows = [{"messages": chat(*pair)} for pair in (("a", "b" * 20), ("a" * 40, "b"), ("a", ""))]
-    summary = corpus_of(write(tmp_path / "a.jsonl", rows), tmp_path, seq_len=32).summary
+    said = summary(corpus_of(write(tmp_path / "a.jsonl", rows), tmp_path, seq_len=32))
     for part in ("3 rows, 32 tokens (12 with", "cut to 32 tokens: 1", "cut: 10", "after 32 tokens: 1", "no answer: 1"):
-        assert part in summary
+        assert part in said
 
 
 def test_a_model_that_cannot_separate_documents(tmp_path):
     assert corpus_of(write(tmp_path / "a.jsonl", PAIRS), tmp_path, separates=False).sequences == len(PAIRS)
     corpus = corpus_of(write(tmp_path / "b.jsonl", NUMBERS), tmp_path, separates=False)
-    assert "cannot keep packed documents apart" in corpus.summary
+    assert "cannot keep packed documents apart" in summary(corpus)
     assert "position_ids" not in epoch(corpus)
 
 
@@ -173,3 +176,31 @@ def test_which_models_separate_documents(config, separates):
     state = torch.get_rng_state()
     assert can_separate_documents(build_model(copy.deepcopy(config), False, {})) is separates
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "bounds.bin", "record.json"])
+def test_a_cache_that_is_damaged_at_the_same_size_is_made_again(tmp_path, name):
+    path = write(tmp_path / "a.jsonl", PAIRS)
+    expected = texts(epoch(corpus_of(path, tmp_path)))
+    (file,) = tmp_path.glob(f".cache/*/{name}")
+    whole = file.read_bytes()
+    write(file, whole[:8] + bytes([whole[8] ^ 1]) + whole[9:])
+    assert texts(epoch(corpus_of(path, tmp_path))) == expected and file.read_bytes() == whole
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(0, 10**12))
+def test_a_mix_takes_each_source_in_order_and_by_its_weight(numbers, start):
+    weights = [Fraction(number, 7) for number in numbers]
+    taken = [source_at(place, weights) for place in range(start, start + 60)]
+    for source, weight in enumerate(weights):
+        places = [place for each, place in taken if each == source]
+        assert places == list(range(places[0], places[0] + len(places)))
+        assert abs(places[-1] + 1 - (start + 60) * weight / sum(weights)) <= len(weights)
+
+
+def test_a_mix_of_two_sources(tmp_path):
+    other = f"{write(tmp_path / 'b=c.jsonl', PAIRS)}=0.25"
+    mix = corpus_of(write(tmp_path / "a.jsonl", NUMBERS), tmp_path, packing=False, mix=(other,))
+    rows = texts(epoch(mix))
+    assert len(rows) == 50 and len({row for row in rows if row.startswith("row")}) == 40
+    assert texts(mix.batch(13, 9)) == rows[13:22] and "(20.0% of the sequences)" in summary(mix)

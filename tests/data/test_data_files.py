@@ -14,9 +14,10 @@ import pytest
 
 from data_cases import chat, corpus_of, epoch, texts, write
 from sennit.data import readers
-from sennit.data.columns import MAX_CHARACTERS
 from sennit.data.options import DataOptions
 from sennit.data.sources import find_files
+from sennit.data.summary import summary
+from sennit.data.values import MAX_CHARACTERS
 from sennit.errors import DataError, OptionError, StorageError
 
 TEXTS = ['Café, "open";\nlate', "NA", "007", "2024-01-02"]
@@ -59,7 +60,7 @@ BAD = {
     "cut.parquet": ("PAR1", "Cannot read"),
     "key-twice.jsonl": ('{"text": "a", "text": "b"}', "comes twice"),
     "missing.jsonl": ([*ROWS, {"txt": "a"}], "line 5 has no column 'text'"),
-    "number.jsonl": ([{"text": 3}], "line 1, column 'text' is 3"),
+    "list.jsonl": ([{"text": [3]}], r"line 1, column 'text' is \[3\]"),
     "surrogate.jsonl": ([{"text": "\ud83d"}], "no character"),
     "both.jsonl": ([{"text": "a", "messages": chat("a", "b")}], "more than one way"),
     "role.jsonl": ([{"messages": [{"role": "robot", "content": "a"}]}], "message 1 has the role 'robot'"),
@@ -106,7 +107,7 @@ def test_a_text_file_is_one_document_with_its_newlines(tmp_path, monkeypatch):
     monkeypatch.setattr(readers, "BLOCK", 7)
     corpus = corpus_of(write(tmp_path / "a.txt", "One two three.\r\n\r\n  Four five\r\n"), tmp_path)
     assert texts(epoch(corpus)) == ["One two three.\n\n  Four five\n<e>"]
-    assert "1 document," in corpus.summary
+    assert "1 document," in summary(corpus)
 
 
 def test_folders_and_globs(tmp_path):
@@ -115,8 +116,8 @@ def test_folders_and_globs(tmp_path):
     test = write(folder / "test.jsonl", ROWS)
     write(folder / "README.md", "About")
     assert texts(epoch(corpus_of(folder, tmp_path))) == EXPECTED
-    assert find_files(str(folder), "test") == [test]
-    assert find_files(f"{folder}/**/*.jsonl") == [first, second, test]
+    assert find_files(str(folder), "test").chosen == [test]
+    assert find_files(f"{folder}/**/*.jsonl").chosen == [first, second, test]
     write(folder / "notes.txt", "Notes")
     for source, cause in ((folder, "both text"), (folder / "*.csv", "no data files"), ("no/a.csv", "no data file")):
         with pytest.raises(DataError, match=cause):
@@ -125,14 +126,16 @@ def test_folders_and_globs(tmp_path):
 
 def test_a_hub_name(tmp_path, monkeypatch):
     def load_dataset(name, config, split):
-        if (name, config, split) != ("owner/set", "small", "test"):
-            raise ValueError("No such split.")
-        return datasets.Dataset.from_list(ROWS)
+        if (name, config, split) != ("owner/set", "small", None):
+            raise ValueError("No such config.")
+        return datasets.DatasetDict(test=datasets.Dataset.from_list(ROWS))
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     assert texts(epoch(corpus_of("owner/set", tmp_path, data_config="small", split="test"))) == EXPECTED
-    with pytest.raises(DataError, match="owner/set.*No such split"):
+    with pytest.raises(DataError, match="owner/set.*No such config"):
         corpus_of("owner/set", tmp_path)
+    with pytest.raises(DataError, match="no split 'train'. Give --split one of test"):
+        corpus_of("owner/set", tmp_path, data_config="small")
 
 
 def test_tokens_past_the_vocabulary_and_an_unusable_cache(tmp_path):

@@ -5,7 +5,8 @@ import json
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from sennit.data.cache import prepare
+from sennit.data.cache import Target
+from sennit.data.mix import prepare
 from sennit.data.options import DataOptions
 
 TEMPLATE = (
@@ -14,21 +15,21 @@ TEMPLATE = (
 )
 
 
-def byte_tokenizer(template=TEMPLATE):
+def byte_tokenizer(template=TEMPLATE, **tokens):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<e>", chat_template=template)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **{"eos_token": "<e>"} | tokens)
 
 
 BYTES = byte_tokenizer()
 
 
 def corpus_of(source, folder, tokenizer=BYTES, seq_len=256, seed=0, separates=True, vocabulary=None, **options):
-    settings = {"seq_len": seq_len, "seed": seed, "vocabulary": vocabulary or len(tokenizer)}
-    options = DataOptions(**{"cache_dir": folder / ".cache"} | options)
-    return prepare(str(source), tokenizer, options, separates_documents=separates, **settings)
+    stops, lenient = options.pop("stop_ids", (tokenizer.eos_token_id,)), options.pop("lenient", False)
+    target = Target(tokenizer, seq_len, vocabulary or len(tokenizer), separates, stops, lenient)
+    return prepare(str(source), target, DataOptions(**{"cache_dir": folder / ".cache"} | options), seed)
 
 
 def write(path, content):

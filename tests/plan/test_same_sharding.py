@@ -51,7 +51,9 @@ def engines_records(config, options):
 
 def planned_records(config, layout, rank, options):
     blueprint = Blueprint(sennit.open_model(config), options)
-    Plans.of(blueprint, options, None, None).shard(blueprint.weights, Groups(layout, rank))
+    Plans.of(blueprint, options, None, None, layout.ranks, may_look_up=True).shard(
+        blueprint.weights, Groups(layout, rank)
+    )
     return records(blueprint.weights)
 
 

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from runs import column
 from sennit.cli import main
@@ -43,3 +44,23 @@ def test_a_run_of_db1f3cf_resumes(tmp_path, monkeypatch, run, arguments):
         expected = column(FIXTURE / f"{run}-unbroken", name)
         assert len(expected) == 6 and column(tmp_path / run, name) == pytest.approx(expected, rel=2e-4), name
     assert list((tmp_path / run / "model").glob("*.safetensors"))
+
+
+def test_a_run_of_db1f3cf_keeps_its_place_when_its_labels_have_been_corrected(tmp_path, monkeypatch, caplog, capsys):
+    """`chats` has an answer of weight 0, a weight that is now refused, and a tool call that its template leaves out."""
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    command = ["train", "chat-model", "chats.jsonl", "--out", "chats", "--batch", "2", "--seq-len", "64"]
+    command += ["--no-packing", "--cache-dir", "cache"]
+    shutil.copy("chats.jsonl", "other.jsonl")
+    assert main([word.replace("chats.", "other.") for word in command]) == 2
+    assert "had other data" in capsys.readouterr().err
+
+    for steps, is_warned in (("3", True), ("4", False)):
+        caplog.clear()
+        assert main([*command, "--steps", steps]) == 0
+        assert ("have been corrected since" in caplog.text) == is_warned
+    out = capsys.readouterr().out
+    assert "Resuming after step 2." in out and "neither 0 nor 1" in out and "Rows whose tool calls the chat" in out
+    state = torch.load(max(Path("chats/checkpoints").glob("*-step-4/state.pt")))
+    assert state["extra"]["trainer"]["place"] == 8 and column(tmp_path / "chats", "step") == [1, 2, 3, 4]

@@ -1,5 +1,6 @@
 """The `sennit` command. A command is one module here, and imports torch only once it runs."""
 
+import io
 import os
 import sys
 import time
@@ -10,6 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from sennit.cli.bench import bench
 from sennit.cli.config import read_config_flag
+from sennit.cli.data import data
 from sennit.cli.demo import demo
 from sennit.cli.export import export
 from sennit.cli.plan import plan
@@ -28,6 +30,7 @@ app = App(
     default_parameter=Parameter(negative=()),
 )
 app.command(demo)
+app.command(data)
 app.command(train, config=read_config_flag)
 app.command(export)
 app.command(verify)
@@ -39,6 +42,9 @@ app.command(upcycle)
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        # The user's rows are shown, and the terminal's encoding may lack their characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
         return command(*bound.args, **bound.kwargs) or 0

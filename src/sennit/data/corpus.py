@@ -1,14 +1,13 @@
-"""Serves batches from prepared tokens."""
+"""One source's prepared tokens, and the order in which a run reads them."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 
-from sennit.data.tokens import ID, LEARNED, STARTS
+from sennit.data.opening import digest
 
 TOKENS, BOUNDS, RECORD = "tokens.bin", "bounds.bin", "record.json"
 
@@ -26,36 +25,34 @@ def shuffled(place: int, count: int, key: str) -> int:
             return place
 
 
+def sealed(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
+    """The folder's record. The fingerprint is equal for the same tokens in the same sequences."""
+    contents = f"{digest(folder / TOKENS)} {digest(folder / BOUNDS)} {facts['sequences']} {facts['restarts_positions']}"
+    checksum = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    return {"facts": facts, "checksum": checksum, "fingerprint": hashlib.sha256(contents.encode()).hexdigest()}
+
+
 class Corpus:
-    def __init__(self, folder: Path, name: str, seed: int) -> None:
+    def __init__(self, folder: Path, name: str) -> None:
+        """Raises FileNotFoundError or ValueError unless every byte is as it was written."""
         record = json.loads((folder / RECORD).read_text())
-        self.summary: str = f"{name}: {record['summary']}"
-        self.fingerprint: str = record["fingerprint"]
-        """Equal for the same tokens in the same sequences."""
-        self.sequences: int = record["sequences"]
+        try:
+            is_whole = sealed(folder, record["facts"]) == record
+        except (KeyError, TypeError):
+            is_whole = False
+        if not is_whole:
+            raise ValueError(f"{folder} is damaged.")
+        self.name, self.facts, self.fingerprint = name, record["facts"], record["fingerprint"]
+        self.sequences: int = self.facts["sequences"]
         """In one epoch. The held-out ones are stored after these."""
-        self._restarts_positions, self._seed = record["restarts_positions"], seed
-        self._tokens = np.memmap(folder / TOKENS, np.uint32, "r", shape=record["tokens"])
-        self._bounds = np.memmap(folder / BOUNDS, np.int64, "r", shape=record["all_sequences"] + 1)
+        self._tokens = np.memmap(folder / TOKENS, np.uint32, "r")
+        self._bounds = np.memmap(folder / BOUNDS, np.int64, "r")
+        self.held_out = range(self.sequences, len(self._bounds) - 1)
 
-    def batch(self, start: int, rows: int) -> dict[str, torch.Tensor]:
-        """The sequences from place `start` of an endless stream, in which each epoch has its own order."""
-        places = (divmod(place, self.sequences) for place in range(start, start + rows))
-        return self._stack(shuffled(place, self.sequences, f"{self._seed} {epoch}") for epoch, place in places)
+    def sequence(self, number: int) -> np.ndarray:
+        return self._tokens[self._bounds[number] : self._bounds[number + 1]]
 
-    def held_out_batches(self, rows: int) -> Iterator[dict[str, torch.Tensor]]:
-        held_out = range(self.sequences, len(self._bounds) - 1)
-        return (self._stack(held_out[start : start + rows]) for start in range(0, len(held_out), rows))
-
-    def _stack(self, numbers: Iterable[int]) -> dict[str, torch.Tensor]:
-        rows = [self._tokens[self._bounds[number] : self._bounds[number + 1]] for number in numbers]
-        columns = torch.arange(max(2, *map(len, rows)))
-        marked = torch.from_numpy(np.stack([np.pad(row, (0, len(columns) - len(row))) for row in rows])).long()
-        is_real = columns < torch.tensor([len(row) for row in rows])[:, None]  # [rows, length]
-        ids = marked & ID
-        batch = {"input_ids": ids, "labels": ids.masked_fill(((marked & LEARNED) == 0) | (columns == 0), -100)}
-        if not self._restarts_positions:
-            return batch | {"attention_mask": is_real.long()}
-        # transformers keeps documents apart where the positions restart, but only if it gets no attention_mask.
-        document_starts = (columns * ((marked & STARTS) != 0)).cummax(dim=1).values
-        return batch | {"position_ids": columns - document_starts, "real_tokens": is_real}
+    def in_stream(self, place: int, seed: int) -> np.ndarray:
+        """The sequence at `place` in an endless stream, in which each epoch has its own order."""
+        epoch, place = divmod(place, self.sequences)
+        return self.sequence(shuffled(place, self.sequences, f"{seed} {epoch}"))

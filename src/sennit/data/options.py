@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 from sennit.errors import OptionError
@@ -14,6 +15,12 @@ class DataOptions:
 
     held_out: float = 0.0
     """What to keep out of training and measure the loss on: a share below 1, or a number of rows."""
+    eval_data: str | None = None
+    """Data to measure the loss on. By default the data's validation split, if it has one."""
+    mix: tuple[str, ...] = ()
+    """SOURCE=WEIGHT: more data, which gives WEIGHT sequences for each of the main data's. Repeat the flag for more."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the tokenizer's chat template. The export carries it."""
     packing: bool = True
     """Fill each sequence with several documents."""
     text_column: str | None = None
@@ -39,7 +46,7 @@ class DataOptions:
             raise OptionError(f"held_out={self.held_out} must be a share below 1, or a whole number of rows.")
         require_choice("packing", self.packing, (True, False))
         columns = ("text_column", "prompt_column", "completion_column", "messages_column")
-        for name in (*columns, "data_config", "split", "encoding"):
+        for name in (*columns, "eval_data", "data_config", "split", "encoding"):
             value = getattr(self, name)
             if not (isinstance(value, str) and value.strip()) and (value is not None or name in ("split", "encoding")):
                 raise OptionError(f"{name}={value!r} must be a name.")
@@ -52,3 +59,32 @@ class DataOptions:
             raise OptionError(f"encoding={self.encoding!r} is unknown. Use one such as utf-8 or cp1252.") from None
         if not isinstance(self.cache_dir, str | Path | None):
             raise OptionError(f"cache_dir={self.cache_dir!r} must be a folder's path.")
+        if self.eval_data and self.held_out:
+            raise OptionError("eval_data and held_out both say what to measure the loss on. Give one.")
+        _ = self.mixed
+
+    @property
+    def named_columns(self) -> list[str]:
+        return [name for option, name in vars(self).items() if option.endswith("_column") and name]
+
+    @property
+    def cache(self) -> Path | None:
+        return Path(self.cache_dir).expanduser() if self.cache_dir else None
+
+    @property
+    def mixed(self) -> list[tuple[str, Fraction]]:
+        return list(map(_source_and_weight, self.mix))
+
+    @property
+    def other_sources(self) -> list[str]:
+        return [*(source for source, _ in self.mixed), *filter(None, [self.eval_data])]
+
+
+def _source_and_weight(item: str) -> tuple[str, Fraction]:
+    source, _, text = item.rpartition("=")
+    try:
+        if source and 1e-6 <= float(text) <= 1e6:
+            return source, Fraction(text.strip())
+    except ValueError:
+        pass
+    raise OptionError(f"mix={item!r} must be SOURCE=WEIGHT, with a weight from 1e-6 to 1e6, such as code.jsonl=0.25.")

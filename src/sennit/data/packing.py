@@ -6,32 +6,31 @@ from typing import IO
 
 import numpy as np
 
-from sennit.data.columns import Chat, Text
-from sennit.data.tokens import LEARNED, Encoder
+from sennit.data.columns import Text
+from sennit.data.notes import Notes
+from sennit.data.tokens import LEARNED, Encoded
 
 
 class Packer:
     """Writes all tokens to one file, and to another the place where each sequence ends."""
 
     def __init__(
-        self, tokens: IO[bytes], bounds: IO[bytes], encoder: Encoder, seq_len: int, packing: bool, separates: bool
+        self, tokens: IO[bytes], bounds: IO[bytes], seq_len: int, packing: bool, separates: bool, notes: Notes
     ) -> None:
-        self._tokens, self._bounds, self._encoder = tokens, bounds, encoder
+        self._tokens, self._bounds, self._notes = tokens, bounds, notes
         self._seq_len, self._packing, self._separates = seq_len, packing, separates
-        self._filled = 0
+        self._filled = self._text_length = 0
         self.tokens = self.learned = self.sequences = 0
         self.shares_sequences = False
-        self.notes: Counter[str] = Counter()
+        self.lengths: Counter[int] = Counter()
+        """How many documents have each length, before any is cut."""
         bounds.write(np.int64(0).tobytes())
 
-    def add_all(self, examples: Iterable[Text | Chat]) -> None:
-        for example in examples:
-            if isinstance(example, Text):
-                self._add_text(example)
-                continue
-            documents = list(self._encoder.chat(example))
-            self.notes["rows skipped that have no answer"] += not documents
-            for tokens in documents:
+    def add_all(self, documents: Iterable[Encoded]) -> None:
+        for tokens, source in documents:
+            if isinstance(source, Text):
+                self._add_text(tokens, source)
+            else:
                 self._add_whole(tokens)
         self._end_sequence()
 
@@ -40,12 +39,14 @@ class Packer:
             self._bounds.write(np.int64(self.tokens).tobytes())
             self.sequences, self._filled = self.sequences + 1, 0
 
-    def _add_text(self, part: Text) -> None:
+    def _add_text(self, tokens: np.ndarray, part: Text) -> None:
         """Text runs on into the next sequence, so nothing is cut."""
+        self._text_length = len(tokens) + (0 if part.starts else self._text_length)
+        if part.ends:
+            self.lengths[self._text_length] += 1
         if part.starts and not self._packing:
             self._end_sequence()
         self.shares_sequences |= part.starts and self._filled > 0
-        tokens = self._encoder.text(part)
         while len(tokens):
             room = self._seq_len - self._filled
             self._write(tokens[:room])
@@ -53,12 +54,13 @@ class Packer:
 
     def _add_whole(self, tokens: np.ndarray) -> None:
         """An answer is of no use without its prompt, so the two stay in one sequence."""
+        self.lengths[len(tokens)] += 1
         kept = tokens[: self._seq_len]
-        if not (kept & LEARNED).any():
-            self.notes[f"rows skipped whose answer starts after {self._seq_len} tokens"] += 1
+        if kept.max() < LEARNED:
+            self._notes.add(f"rows skipped whose answer starts after {self._seq_len} tokens")
             return
-        self.notes[f"rows cut to {self._seq_len} tokens"] += len(kept) < len(tokens)
-        self.notes["tokens cut"] += len(tokens) - len(kept)
+        self._notes.add(f"rows cut to {self._seq_len} tokens", len(kept) < len(tokens))
+        self._notes.add("tokens cut", len(tokens) - len(kept))
         if not (self._packing and self._separates) or self._filled + len(kept) > self._seq_len:
             self._end_sequence()
         self.shares_sequences |= self._filled > 0

@@ -1,19 +1,18 @@
 """Reads each format as a stream, so that a file may be larger than memory and an error can name its line.
 
-Nothing here guesses a cell's type: "NA", "007" and "2024-01-02" stay the text that they are.
+pyarrow unpacks files and reads Parquet. JSON and CSV are read here, because pyarrow and `datasets` change what they
+read: dates become timestamps, "NA" and "007" lose their text, and stray quotes merge rows.
+tests/data/test_own_readers.py shows each.
 """
 
-import bz2
 import csv
-import gzip
 import io
 import itertools
 import json
 import lzma
 import re
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,16 +20,17 @@ import pyarrow
 import pyarrow.parquet
 
 from sennit.data import columns
-from sennit.data.columns import MAX_CHARACTERS, Chat, Text
+from sennit.data.columns import Chat, Text
+from sennit.data.notes import Notes
 from sennit.data.options import DataOptions
 from sennit.data.sources import format_of
+from sennit.data.values import MAX_CHARACTERS, too_deep, too_long
 from sennit.errors import DataError
 
 BLOCK = 2**16
 TITLE_LINES = 20
 NO_SEPARATOR = "\0"
-OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-OPENERS[".zst"] = lambda path, _: pyarrow.input_stream(path, compression="zstd")
+CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -38,36 +38,46 @@ Rows = Iterator[tuple[str, Any]]
 """Each row, after the words that say where it is."""
 
 
-def read_file(path: Path, options: DataOptions, notes: Counter[str]) -> Iterator[Text | Chat]:
-    """`notes` counts what was left out."""
-    kind = format_of(path)
+def read_file(path: Path, options: DataOptions, notes: Notes) -> Iterator[Text | Chat]:
+    kind, suffix = format_of(path), path.suffix.lower()
     try:
-        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
+        with lzma.open(path) if suffix == ".xz" else pyarrow.input_stream(path, CODECS.get(suffix)) as raw:
             if kind == "parquet":
-                yield from read_rows(_parquet_rows(raw, path), options, notes)
+                batches = pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=BLOCK).iter_batches(64)
+                yield from read_rows(arrow_rows(batches, str(path)), options, notes)
                 return
             text = io.TextIOWrapper(raw, "utf-8-sig" if options.encoding == "utf-8" else options.encoding)
-            if kind == "text":
-                yield from _text_parts(text, path, notes)
+            if kind == "text" and not (options.named_columns and not notes.lenient):
+                yield from _text_parts(text, path, options, notes)
             else:
                 rows = _json_rows(text, path) if kind == "json" else _csv_rows(text, path, options, notes)
                 yield from read_rows(rows, options, notes)
     except UnicodeError as error:
         raise _wrong_encoding(path, f"is not {options.encoding.upper()} text ({error})") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+    except (OSError, EOFError, lzma.LZMAError, pyarrow.ArrowException) as error:
         raise DataError(f"Cannot read {path}: {error}. Check that it is whole, and what its name says.") from None
 
 
-def read_rows(rows: Iterable[tuple[str, Any]], options: DataOptions, notes: Counter[str]) -> Iterator[Text | Chat]:
+def read_rows(rows: Iterable[tuple[str, Any]], options: DataOptions, notes: Notes) -> Iterator[Text | Chat]:
     chosen = None
     for where, row in rows:
         if not isinstance(row, dict):
             raise DataError(f'{where} is {str(row)[:60]!r}. A row must be an object, such as {{"text": "..."}}.')
-        chosen = chosen or columns.choose_columns(list(row), options, where)
-        if example := columns.example_of(row, chosen, where):
+        chosen = chosen or columns.choose_columns(list(row), options, where, notes.lenient)
+        if example := columns.example_of(row, chosen, where, notes):
             yield example
-        else:
-            notes["empty rows skipped"] += 1
+
+
+def arrow_rows(batches: Iterable[Any], name: str) -> Rows:
+    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+        yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives an object every key that any object in its column has, such as all tools' arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _wrong_encoding(path: Path, cause: str) -> DataError:
@@ -80,23 +90,20 @@ def _checked(text: str, path: Path) -> str:
     return text
 
 
-def _text_parts(file: IO[str], path: Path, notes: Counter[str]) -> Iterator[Text]:
+def _text_parts(file: IO[str], path: Path, options: DataOptions, notes: Notes) -> Iterator[Text]:
     held, starts = _checked(file.read(BLOCK), path), True
+    header = re.split("[\t,;|]", held.partition("\n")[0])
+    if header[1:] and columns.fitting_columns(header, options):
+        notes.add("files read as one text that start like a table (name them .csv, or name their columns)")
     while more := _checked(file.read(BLOCK), path):
         # Tokenizers start a new token at the space before a word, so a cut there changes nothing.
         cut = found.end() if (found := LAST_WORD_END.match(held)) else len(held)
-        yield Text(str(path), held[:cut], starts, ends=False)
+        yield Text(str(path), held[:cut], starts, ends=False, is_file=True)
         held, starts = held[cut:] + more, False
     if starts and not held.strip():
-        notes["empty files skipped"] += 1
+        notes.add("empty files skipped")
     else:
-        yield Text(str(path), held, starts)
-
-
-def _parquet_rows(file: IO[bytes], path: Path) -> Rows:
-    batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=BLOCK).iter_batches(batch_size=64)
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-        yield f"{path}, row {number}", row
+        yield Text(str(path), held, starts, is_file=True)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -124,7 +131,7 @@ def _json_rows(file: IO[str], path: Path) -> Rows:
                 held, at = held[at:] + more, 0
                 continue
             if is_long and (error.msg.startswith("Unterminated") or error.pos > len(held) - 16):
-                raise columns.too_long(where) from None
+                raise too_long(where) from None
             if at < len(held):
                 found = held[error.pos : error.pos + 30]
                 raise DataError(f"{where}: this row is not JSON ({error.msg}: {found!r}). Fix or remove it.") from None
@@ -132,7 +139,7 @@ def _json_rows(file: IO[str], path: Path) -> Rows:
                 raise DataError(f"{where}: the list has no closing ']'. Check that the file is whole.") from None
             return
         except RecursionError:
-            raise columns.too_deep(where) from None
+            raise too_deep(where) from None
         except ValueError as error:
             raise DataError(f"{where}: {error}. Fix or remove the row.") from None
         if isinstance(row, dict) and list(row) == ["data"] and isinstance(row["data"], list):
@@ -145,7 +152,7 @@ def _json_rows(file: IO[str], path: Path) -> Rows:
 def _lines(file: IO[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), start=1):
         if len(line) > MAX_CHARACTERS:
-            raise columns.too_long(f"{path}, line {number}")
+            raise too_long(f"{path}, line {number}")
         yield _checked(line, path)
 
 
@@ -154,7 +161,7 @@ def _find_header(top: list[str], path: Path, options: DataOptions) -> tuple[int,
     readings = [
         (place, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
         for place, line in enumerate(top)
-        for separator in ("\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
+        for separator in (",;\t|" if ".csv" in path.name.lower() else "\t,;|")
     ]
     fitting = [reading for reading in readings if columns.fitting_columns(reading[2], options)]
     place, _, cells = fitting[0] if fitting else max(readings[:4], key=lambda reading: len(reading[2]))
@@ -163,13 +170,13 @@ def _find_header(top: list[str], path: Path, options: DataOptions) -> tuple[int,
     return place, next((separator for _, separator, names in fitting if len(names) > 1), NO_SEPARATOR), cells
 
 
-def _csv_rows(file: IO[str], path: Path, options: DataOptions, notes: Counter[str]) -> Rows:
+def _csv_rows(file: IO[str], path: Path, options: DataOptions, notes: Notes) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))
     lines = _lines(file, path)
     if not (top := list(itertools.islice(lines, TITLE_LINES))):
         return
     titles, separator, header = _find_header(top, path, options)
-    notes["lines above the header skipped"] += titles
+    notes.add("lines above the header skipped", titles)
     while not header[-1].strip():
         header.pop()
     if len(set(names := [name for name in header if name])) < len(names):
@@ -189,11 +196,28 @@ def _csv_rows(file: IO[str], path: Path, options: DataOptions, notes: Counter[st
         if "".join(cells).strip() in ("", "```"):
             continue
         if cells[: len(header)] == header:
-            notes["repeated headers skipped"] += 1
+            notes.add("repeated headers skipped")
         elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
             raise DataError(
                 f"{where} has {len(cells)} cells, but the header has {len(header)}. "
                 f"Give it one for each column, and put quotes around text that has {separator!r} or a line break."
             )
         else:
-            yield where, dict(zip(header, cells, strict=False))
+            _check_for_stray_quotes(cells, separator, where, notes)
+            yield where, {name or f"column {at + 1}": cells[at] for at, name in enumerate(header)}
+
+
+def _check_for_stray_quotes(cells: list[str], separator: str, where: str, notes: Notes) -> None:
+    """A " that was typed at a cell's start, and another at a later cell's end, make one cell of the rows in between."""
+    lines = separator.join(cells).split("\n")
+    if len(lines) == 1 or len(cells) == 1 or any(line and line.count(separator) != len(cells) - 1 for line in lines):
+        return
+    what = "rows whose quoted cell spans lines that each look like a row (check for stray quotes)"
+    if separator != "\t":  # Text has commas, so this may well be chance.
+        notes.add(what)
+        return
+    error = DataError(
+        f"{where} starts a quoted cell that runs over {len(lines)} lines, though each looks like a row. If the quote "
+        "belongs to the text, write it twice, and put the whole cell in quotes. Otherwise save the rows as JSON Lines."
+    )
+    notes.refuse(error, what)

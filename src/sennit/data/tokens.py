@@ -1,106 +1,127 @@
-"""Turns an example into tokens, and marks the ones to learn."""
+"""Turns examples into tokens, in batches, and marks the ones to learn."""
 
-import os
-from collections.abc import Iterator
-from datetime import datetime
-from typing import Any
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sennit.data.columns import Chat, Text
+from sennit.data.answers import Document
+from sennit.data.columns import Text
+from sennit.data.template import Spans
 from sennit.errors import DataError
 
 # A token is stored as 32 bits: its id, and these two marks.
 LEARNED, STARTS = 1 << 31, 1 << 30
 ID = STARTS - 1
-# Some templates print the date, and a run that resumes tomorrow needs the same tokens.
-FIXED_DATE = (
-    "{% macro strftime_now(format) %}{{ format"
-    + "".join(f" | replace('%{code}', '{datetime(2025, 1, 1):%{code}}')" for code in "aAbBdFHIjmMpSTyY")
-    + " | replace('%-d', '1') | replace('%-m', '1') }}{% endmacro %}\n"
-)
+BATCH_CHARACTERS = 2**18
+CONTEXT_CHARACTERS = 200
 
-Spans = list[tuple[int, int]]
+
+class Encoded(NamedTuple):
+    tokens: np.ndarray
+    source: Text | Document
 
 
 class Encoder:
     def __init__(self, tokenizer: Any, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._tokenizer, self._vocabulary, self._end = tokenizer, vocabulary, tokenizer.eos_token_id
+        self._has_offsets = getattr(tokenizer, "is_fast", False)
+        bare, whole = self._ids("A sample."), tokenizer("A sample.")["input_ids"]
+        at = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
+        self._before, self._after = whole[:at], whole[at + len(bare) :]
+        """The special tokens that the tokenizer puts around a text."""
+        self.met_own_special_tokens = False
 
-    def text(self, part: Text) -> np.ndarray:
-        ids = self._tokenizer(part.text, add_special_tokens=part.starts, verbose=False)["input_ids"]
-        end = self._tokenizer.eos_token_id
-        if part.starts and not part.ends and ids[-1:] == [end]:
-            ids.pop()
-        if part.ends and end is not None and ids and ids[-1] != end:
-            ids.append(end)
-        return self._marked(ids, np.ones(len(ids), bool), part.starts, part.where)
+    def encode(self, sources: Iterable[Text | Document]) -> Iterator[Encoded]:
+        """The tokenizer works on all cores, without Python's lock, while this thread prepares the next batch."""
+        with ThreadPoolExecutor(1) as background:
+            # A tokenizer that is written in Python gains nothing, and may not be safe in two threads.
+            work = self._tokenize if self._has_offsets else lambda batch: [None] * len(batch)
+            started = ((batch, background.submit(work, batch)) for batch in _batches(sources))
+            for (batch, results), _ in itertools.pairwise(itertools.chain(started, [None])):  # type: ignore[misc]
+                for source, encoding in zip(batch, results.result(), strict=True):
+                    yield Encoded(self._marked(source, encoding), source)
 
-    def chat(self, chat: Chat) -> Iterator[np.ndarray]:
-        """No document if there is no answer, and one for each answer if the template rewrites earlier ones."""
-        is_templated = bool(self._tokenizer.chat_template)
-        if not getattr(self._tokenizer, "is_fast", False):
-            raise DataError(f"{chat.where}: finding the answers' tokens needs a tokenizer with a tokenizer.json.")
-        for text, spans in self._rendered(chat) if is_templated else self._joined(chat):
-            encoded = self._tokenizer(
-                text, add_special_tokens=not is_templated, return_offsets_mapping=True, verbose=False
-            )
-            starts, stops = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
-            learned = np.any([(stops > start) & (starts < stop) for start, stop in spans], axis=0)
-            yield self._marked(encoded["input_ids"], learned, True, chat.where)
+    def _tokenize(self, batch: list[Text | Document]) -> list[Any]:
+        # Not through the tokenizer's own call, which would also make Python lists that are not needed.
+        return self._tokenizer.backend_tokenizer.encode_batch([each.text for each in batch], add_special_tokens=False)
 
-    def _joined(self, chat: Chat) -> list[tuple[str, Spans]]:
-        if not chat.is_pair:
-            raise DataError(
-                f"{chat.where} is a chat, but the tokenizer has no chat template. Use the model's instruct version, "
-                "or put a chat_template.jinja in its folder."
-            )
-        prompt, completion = (message["content"] for message in chat.messages)
-        text = prompt + completion + (self._tokenizer.eos_token or "")
-        return [(text, [(len(prompt), len(text))])]
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _rendered(self, chat: Chat) -> list[tuple[str, Spans]]:
-        """An answer is what the template adds to the prompt that asks for it. So no template needs tags."""
-        documents: list[tuple[str, Spans]] = []
-        for place in range(max(1, chat.first_answer), len(chat.messages)):
-            message = chat.messages[place]
-            if message["role"] != "assistant" or not (message["content"].strip() or message.get("tool_calls")):
-                continue
-            prompt, text = self._render(chat, place, True), self._render(chat, place + 1, False)
-            # A prompt may end in an opening, such as <think>, that the given answer does not have.
-            start = len(prompt if text.startswith(prompt) else os.path.commonprefix([prompt, text]))
-            stop, question = len(text.rstrip()), chat.messages[place - 1]["content"].strip()
-            if start >= stop or (start < len(prompt) and question not in text[:start]):
-                raise DataError(
-                    f"{chat.where}: cannot tell where the chat template puts message {place + 1}. "
-                    "Use a template that writes an answer after its prompt."
-                )
-            earlier = documents.pop()[1] if documents and text.startswith(documents[-1][0]) else []
-            documents.append((text, [*earlier, (start, stop)]))
-        return documents
-
-    def _render(self, chat: Chat, messages: int, asks: bool) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                chat.messages[:messages],
-                tools=chat.tools,
-                add_generation_prompt=asks,
-                tokenize=False,
-                chat_template=FIXED_DATE + self._tokenizer.get_chat_template(tools=chat.tools),
-            )
-        except Exception as error:  # A template can raise anything.
-            raise DataError(f"{chat.where}: the chat template refuses it ({error}). Fix or remove the row.") from None
-
-    def _marked(self, ids: list[int], learned: np.ndarray, starts: bool, where: str) -> np.ndarray:
+    def _marked(self, source: Text | Document, encoding: Any) -> np.ndarray:
+        if isinstance(source, Text):
+            ids = self._ids(source.text) if encoding is None else encoding.ids
+            before, after = self._opening(ids) * source.starts, self._closing(ids) * source.ends
+            self.met_own_special_tokens |= len(before) < len(self._before) * source.starts
+            self.met_own_special_tokens |= len(after) < len(self._after) * source.ends
+            spans, starts = [(0, len(before) + len(ids) + len(after))], source.starts
+        else:
+            ids, spans = (encoding and _in_tokens(encoding, source.spans)) or self._piece_by_piece(source)
+            before, after, starts = self._opening(ids) * (not source.is_templated), [], True
+            spans = [(start + len(before), stop + len(before)) for start, stop in spans]
         if not ids:
-            raise DataError(f"The model's tokenizer finds no tokens in {where}. Check that it suits this text.")
-        if (largest := max(ids)) >= self._vocabulary:
+            raise DataError(f"The model's tokenizer finds no tokens in {source.where}. Check that it suits this text.")
+        tokens = np.array(before + ids + after, np.uint32)
+        if (largest := int(tokens.max())) >= self._vocabulary:
             raise DataError(
-                f"{where} has token id {largest} ({self._tokenizer.decode([largest])!r}), past the model's vocabulary "
-                f"of {self._vocabulary}. Use the model's own tokenizer, or resize the model's embeddings."
+                f"{source.where} has token id {largest} ({self._tokenizer.decode([largest])!r}), past the model's "
+                f"vocabulary of {self._vocabulary}. Use the model's own tokenizer, or resize the model's embeddings."
             )
-        tokens = np.array(ids, np.uint32)
-        tokens[learned] |= LEARNED
+        for start, stop in spans:
+            tokens[start:stop] |= LEARNED
         if starts:
-            tokens[0] = ids[0] | STARTS
+            tokens[0] = tokens[0] & ID | STARTS
         return tokens
+
+    def _opening(self, ids: list[int]) -> list[int]:
+        """A text that has its own special tokens does not get them twice."""
+        return [] if ids[: len(self._before)] == self._before else self._before
+
+    def _closing(self, ids: list[int]) -> list[int]:
+        ends = self._after + [self._end] * (self._end is not None and self._after[-1:] != [self._end])
+        return [] if ids[len(ids) - len(ends) :] == ends else ends
+
+    def _piece_by_piece(self, document: Document) -> tuple[list[int], Spans]:
+        """Needs no offsets, and lets no token span an answer's start: at inference the prompt is tokenized alone."""
+        ids, previous, edges = list[int](), "", []
+        for start, stop in itertools.pairwise([0, *itertools.chain(*document.spans), len(document.text)]):
+            piece = document.text[start:stop]
+            # A piece is tokenized after other text, or it would get the space that some tokenizers put at the start.
+            for context in (previous, self._tokenizer.eos_token or "", ""):
+                before, through = self._ids(context), self._ids(context + piece)
+                if through[: len(before)] == before:
+                    break
+            ids += through[len(before) :]
+            previous = (previous + piece)[-CONTEXT_CHARACTERS:]
+            edges.append(len(ids))
+        return ids, list(zip(edges[::2], edges[1::2], strict=False))
+
+
+def _in_tokens(encoding: Any, spans: Spans) -> tuple[list[int], Spans] | None:
+    """None unless a token ends exactly where each span starts."""
+    places, found = range(len(encoding)), []
+
+    def offsets(place: int) -> tuple[int, int]:
+        return encoding.token_to_chars(place)
+
+    for start, stop in spans:
+        first = bisect_right(places, start, key=lambda place: offsets(place)[1])
+        if first and (offsets(first - 1)[1] != start or offsets(first - 1)[0] == start):
+            return None
+        found.append((first, bisect_left(places, stop, first, key=lambda place: offsets(place)[0])))
+    return encoding.ids, found
+
+
+def _batches(sources: Iterable[Text | Document]) -> Iterator[list[Text | Document]]:
+    batch, size = [], 0
+    for source in sources:
+        batch.append(source)
+        if (size := size + len(source.text) + 64) >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

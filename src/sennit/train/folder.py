@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from sennit.files.checkpoint.folder import list_checkpoints
 # The ranks of a run that was killed a moment ago may take this long to go.
 LOCK_WAIT_SECONDS = 2.0
 HEADING = "# The options of this run, for `sennit train --config`.\n"
-PATHS = ("model", "data", "out", "cache_dir")
+PATHS = ("model", "data", "out", "cache_dir", "eval_data", "chat_template")
 NOT_STORED = ("overwrite", "allow_changes")
 
 
@@ -84,6 +85,9 @@ class RunFolder:
         for key, value in values.items():
             if key in PATHS and value is not None:
                 value = _from_anywhere(key, os.fspath(value))
+            elif key == "mix":
+                parts = (item.rpartition("=") for item in value)
+                value = [f"{_from_anywhere('data', source)}={weight}" for source, _, weight in parts]
             elif key == "clip" and value is None:
                 value = "none"
             if value is not None and key not in NOT_STORED:
@@ -93,9 +97,18 @@ class RunFolder:
             (scratch / "new").write_text("".join(lines), encoding="utf-8", errors="replace")
             (scratch / "new").replace(self.options)
 
-    def store_tokenizer(self, tokenizer: Any) -> None:
+    def stored_options(self) -> dict[str, Any]:
+        try:
+            return tomllib.loads(self.options.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError):
+            return {}
+
+    def store_tokenizer(self, tokenizer: Any, generation: Any = None) -> None:
+        """With the generation config, if that is given. Every export of the run gets these files."""
         try:
             tokenizer.save_pretrained(self.new_draft())
+            if generation is not None:
+                generation.to_json_file(self.draft / "generation_config.json")
         except Exception as error:  # The tokenizers library raises a bare Exception on a full disk.
             raise StorageError(f"Cannot write {self.tokenizer}: {error}.") from None
         self._adopt_draft(self.tokenizer)
@@ -135,10 +148,10 @@ class RunFolder:
 
 def _from_anywhere(key: str, value: str) -> str:
     """The value of one of `PATHS`, as it must be written to mean the same in any working folder."""
-    path = os.path.expanduser(value) if key in ("data", "cache_dir") else value
+    path = os.path.expanduser(value) if key not in ("model", "out") else value
     if key in ("out", "cache_dir") or os.path.exists(path):
         return os.path.abspath(path)
-    if key == "data" and re.search(r"[*?[]", path):
+    if key.endswith("data") and re.search(r"[*?[]", path):
         # The working folder's own name may look like a pattern.
         return os.path.join(glob.escape(os.getcwd()), path)
     return value  # A Hub name.

@@ -145,7 +145,7 @@ class Loop:
         folder.store_options(run.job.values() | length | {"micro_batch": run.start.micro_batch})
         metrics = Metrics(folder.metrics, run.start.step, folder.tensorboard if self._settings.tensorboard else None)
         self._cleanup.callback(metrics.close)
-        folder.store_tokenizer(run.tokenizer)
+        folder.store_tokenizer(run.tokenizer, run.generation)
         return metrics
 
     def _save(self, background: bool) -> None:
@@ -162,7 +162,7 @@ class Loop:
         with self._world.together():
             if self._leads:
                 if not folder.tokenizer.exists():
-                    folder.store_tokenizer(run.tokenizer)
+                    folder.store_tokenizer(run.tokenizer, run.generation)
                 folder.new_draft()
         run.engine.export(folder.draft, self._settings.export_dtype, merge=self._settings.merge)
         with self._world.together():

@@ -1,12 +1,10 @@
-"""Opens the model and the tokenizer that a run's settings name."""
+"""Opens the model that a run's settings name."""
 
 import re
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from sennit.errors import ModelError, OptionError
-from sennit.files.opening import has_vocabulary, open_model
+from sennit.files.opening import open_model
 from sennit.model.lora import add_lora
 from sennit.model.origin import find_origins
 from sennit.train.settings import Settings, parse_overrides
@@ -63,19 +61,3 @@ def _freeze_all_but(model: Any, pattern: str) -> None:
         )
     for parameter in model.parameters():
         parameter.requires_grad_(parameter in chosen)
-
-
-def open_tokenizer(settings: Settings, model: Any) -> Any:
-    """From the commit that `model` came from."""
-    revision = find_origins(model)[model][0].commit or settings.revision
-    advice = "Save the model's tokenizer beside its config, with tokenizer.save_pretrained."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            settings.model, revision=revision, trust_remote_code=settings.trust_remote_code
-        )
-    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
-        cause = str(error).strip().partition("\n")[0]
-        raise ModelError(f"Cannot open the tokenizer of {settings.model} ({cause}). {advice}") from None
-    if not has_vocabulary(tokenizer):
-        raise ModelError(f"{settings.model} has no tokenizer. {advice}")
-    return tokenizer

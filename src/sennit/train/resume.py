@@ -1,14 +1,17 @@
 """What the trainer adds to a checkpoint, and whether a command may go on from one."""
 
 import hashlib
+import logging
 import math
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from sennit.data.mix import Mix
 from sennit.errors import OptionError, StorageError
 from sennit.train.settings import Job, Settings, parse_overrides
 
+log = logging.getLogger("sennit")
 DEFAULT_STEPS = 100
 # The options that change the result. All others may change freely from one start to the next.
 RECIPE = (
@@ -16,6 +19,10 @@ RECIPE = (
     *("balance", "balance_weight", "bias_rate", "z_weight", "lora_rank", "lora_alpha"),
 )
 SAMPLED_BYTES, SAMPLES = 4096, 64
+DATA_OPTIONS = (
+    *("held_out", "packing", "text_column", "prompt_column", "completion_column", "messages_column"),
+    *("encoding", "split", "data_config", "chat_template"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,13 +43,41 @@ class Position:
             raise StorageError(f"The checkpoint in {folder} was not saved by `sennit train`. Use another --out.")
         return cls(**{each.name: stored[each.name] for each in fields(cls)})
 
+    @property
+    def is_lenient(self) -> bool:
+        """Whether the run began with the first release, whose rules for data refused less."""
+        return self.identity.get("lenient", True)
+
     def export_label(self, settings: Settings) -> dict[str, Any]:
         return {"step": self.step, "dtype": settings.export_dtype, "merged": settings.merge}
 
 
-def identify(job: Job, data_fingerprint: str) -> dict[str, Any]:
+def identify(job: Job, data_fingerprint: str, lenient: bool) -> dict[str, Any]:
     values = job.values() | {"override": parse_overrides(job.settings.override)}
-    return {key: values[key] for key in RECIPE} | {"model": _identify_model(job.settings), "data": data_fingerprint}
+    found = {"model": _identify_model(job.settings), "data": data_fingerprint, "lenient": lenient}
+    return {key: values[key] for key in RECIPE} | found
+
+
+def with_corrected_tokens(
+    stored: Position, identity: dict[str, Any], job: Job, corpus: Mix, options: dict[str, Any]
+) -> Position:
+    """Lets a run of the first release keep its place, though the same data now gives other tokens or labels.
+
+    That release knew its data only by the tokens. So the data counts as the same if it has the same name and options,
+    and is of a kind whose tokens have been corrected.
+    """
+    if "lenient" in stored.identity or stored.identity.get("data") == identity["data"]:
+        return stored
+    values, facts = job.values(), corpus.parts[0].corpus.facts
+    has_same_name = Path(options.get("data", "")).name == Path(job.settings.data).absolute().name
+    has_same_options = all(options.get(key) == values[key] for key in DATA_OPTIONS) and not job.data.mix
+    if not (has_same_name and has_same_options and (facts["has_chats"] or facts["has_own_special_tokens"])):
+        return stored
+    log.warning(
+        "This run was stored by an earlier Sennit, and its tokens or labels have been corrected since. It goes on at "
+        "its place, with the corrected ones. Whether the files are still the same cannot be checked."
+    )
+    return replace(stored, identity=stored.identity | {"data": identity["data"]})
 
 
 def _identify_model(settings: Settings) -> str:

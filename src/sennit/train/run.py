@@ -3,7 +3,6 @@
 import os
 from datetime import timedelta
 from importlib.util import find_spec
-from pathlib import Path
 
 from sennit.core.launch import run_ranks
 from sennit.core.layout import Layout
@@ -25,8 +24,6 @@ def run_training(job: Job) -> int:
     settings = job.settings
     if settings.tensorboard and not find_spec("tensorboard"):
         raise OptionError("--tensorboard needs TensorBoard. Install it with: pip install 'sennit[tensorboard]'")
-    if settings.eval_every and not job.data.held_out:
-        raise OptionError(f"eval_every={settings.eval_every} has nothing to measure. Add --held-out.")
     stopped_by = _join_torchrun(job) if under_torchrun() else _start_ranks(job)
     return 128 + stopped_by if stopped_by else 0
 
@@ -36,8 +33,9 @@ def _start_ranks(job: Job) -> int:
     nproc = settings.nproc or 1
     # These need no torch, so a mistake in them shows at once. The ranks check the rest before they write anything.
     Layout.of(nproc, job.options)
-    find_files(settings.data, job.data.split)
-    RunFolder(settings.out).check(settings.overwrite, [Path(settings.model), Path(settings.data)])
+    for source in (settings.data, *(source for source, _ in job.data.mixed)):
+        find_files(source, job.data.split, job.data.cache)
+    RunFolder(settings.out).check(settings.overwrite, job.inputs())
     if nproc == 1:
         return _train_here(job)
     with StopRequest() as stop:

@@ -177,3 +177,7 @@ class Job:
 
     def values(self) -> dict[str, Any]:
         return asdict(self.settings) | asdict(self.data) | asdict(self.options)
+
+    def inputs(self) -> list[Path]:
+        names = self.settings.model, self.settings.data, *self.data.other_sources, self.data.chat_template
+        return [Path(name) for name in names if name]

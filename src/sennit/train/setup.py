@@ -3,7 +3,7 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 import torch
@@ -11,17 +11,20 @@ import transformers
 
 from sennit.core.layout import Layout
 from sennit.core.world import World
-from sennit.data.cache import prepare
-from sennit.data.separation import can_separate_documents
+from sennit.data.mix import Mix, prepare
+from sennit.data.summary import marked, rows_of, summary
 from sennit.engine import parallelize
+from sennit.errors import OptionError
 from sennit.files.checkpoint.state import newest_state
 from sennit.model.flops import FlopCounter
+from sennit.model.origin import find_origins
 from sennit.train.fitting import fit
 from sennit.train.folder import RunFolder
-from sennit.train.model import open_tokenizer, open_trainable_model, with_adapters
+from sennit.train.model import open_trainable_model, with_adapters
 from sennit.train.optimizer import build_optimizer
-from sennit.train.resume import Position, identify, starting_position
+from sennit.train.resume import Position, identify, starting_position, with_corrected_tokens
 from sennit.train.settings import Job
+from sennit.train.target import open_target
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,13 @@ class Run:
     world: World
     folder: RunFolder
     tokenizer: Any
-    corpus: Any
+    corpus: Mix
     optimizer: torch.optim.Optimizer
     engine: Any
     start: Position
     flops: FlopCounter
+    generation: Any
+    """The generation config, if the run has changed it."""
 
 
 def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
@@ -47,27 +52,30 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
     with world.together():
         if leads:
             cleanup.enter_context(folder.locked())
-            folder.check(settings.overwrite, [Path(settings.model), Path(settings.data)])
-    with world.together():
-        model = open_trainable_model(settings)
-        tokenizer = open_tokenizer(settings, model)
-        corpus = prepare(
-            settings.data,
-            tokenizer,
-            job.data,
-            seq_len=settings.seq_len,
-            seed=settings.seed,
-            vocabulary=model.get_input_embeddings().weight.shape[0],
-            separates_documents=can_separate_documents(model),
-        )
-        model = with_adapters(model, settings)
-        identity = identify(job, corpus.fingerprint)
+            folder.check(settings.overwrite, job.inputs())
 
     checkpoint = stored = None
     # Rank 0 decides for all, since their views of a shared disk can differ.
     if world.gather_objects(not settings.overwrite and folder.can_resume())[0]:
         checkpoint, state = newest_state(folder.checkpoints, world)
         stored = Position.stored_in(state["extra"], folder.checkpoints)
+    with world.together():
+        model = open_trainable_model(settings)
+        commit = find_origins(model)[model][0].commit or settings.revision
+        target = open_target(
+            model, settings.model, commit, settings.trust_remote_code, job.data.chat_template, settings.seq_len
+        )
+        target = replace(target, lenient=bool(stored and stored.is_lenient))
+        corpus = prepare(settings.data, target, job.data, settings.seed)
+        if settings.eval_every and not corpus.has_held_out:
+            raise OptionError(
+                f"eval_every={settings.eval_every} has nothing to measure. Add --held-out or --eval-data."
+            )
+        generation = _stopping_at(corpus.new_stop_ids, model.generation_config, target.stop_ids)
+        model = with_adapters(model, settings)
+        identity = identify(job, corpus.fingerprint, target.lenient)
+        if stored:
+            stored = with_corrected_tokens(stored, identity, job, corpus, folder.stored_options())
     start = starting_position(job, identity, corpus.sequences, stored)
     if world.gather_objects(start.step >= start.steps and folder.has_export(start.export_label(settings)))[0]:
         if leads:
@@ -87,16 +95,26 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
         if leads:
             stretched = f" The schedule had {stored.steps} steps, and now spans {start.steps}."
             print(f"Resuming after step {start.step}.{stretched * (stored.steps != start.steps)}", flush=True)
-    return Run(job, world, folder, tokenizer, corpus, optimizer, engine, start, flops)
+    return Run(job, world, folder, target.tokenizer, corpus, optimizer, engine, start, flops, generation)
 
 
-def _summary(model: Any, corpus: Any, steps: int, batch: int, world: World, keywords: dict[str, Any]) -> str:
+def _stopping_at(new: list[int], generation: Any, known: tuple[int, ...]) -> Any:
+    """Makes the model's generation config stop at these tokens too. None if it needs no change."""
+    if not new:
+        return None
+    generation.eos_token_id = [*known, *new]
+    return generation
+
+
+def _summary(model: Any, corpus: Mix, steps: int, batch: int, world: World, keywords: dict[str, Any]) -> str:
     total = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    row = marked(next(rows_of(corpus.parts[0].corpus, corpus.target.tokenizer)), longest_run=300)
     layout = Layout(world.size, tp=keywords["tp"], pp=keywords["pp"])
     return (
         f"Model: {type(model).__name__}, {total:,} parameters, {trainable:,} trainable\n"
-        f"Data:  {corpus.summary}\n"
+        f"Data:  {indent(summary(corpus), ' ' * 7).lstrip()}\n"
+        f"A row, with the learned tokens in ⟦ ⟧:\n{indent(row, '    ')}\n"
         f"Steps: {steps:,}, which is {steps * batch / corpus.sequences:,.2f} epochs\n"
         f"Ranks: {world.size} on {world.device.type}, in {keywords['precision']}, "
         f"with dp={layout.dp}, tp={layout.tp}, pp={layout.pp} and ep={keywords['ep']}"

@@ -1,0 +1,86 @@
+"""`sennit data`."""
+
+import itertools
+import json as json_format
+from contextlib import suppress
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from sennit.data.options import DataOptions
+from sennit.data.sources import find_files
+from sennit.options import require_count
+from sennit.train.settings import Settings
+
+DEFAULT_OPTIONS = DataOptions()
+
+
+def data(
+    model: str,
+    data: str,
+    *,
+    rows: int = 3,
+    json: bool = False,
+    seq_len: int = Settings.seq_len,
+    revision: str | None = None,
+    attn_implementation: str | None = None,
+    trust_remote_code: bool = False,
+    options: Annotated[DataOptions, Parameter(name="*", group="Data options", negative=None)] = DEFAULT_OPTIONS,
+) -> None:
+    """Show what a run would learn: rows as the model sees them, with the learned tokens marked, and what is unused.
+
+    Parameters
+    ----------
+    model
+        A Hub name or a folder. Only its config and its tokenizer are read.
+    data
+        A file, a folder, a glob or a Hub name.
+    rows
+        How many rows of each source to show.
+    json
+        Print the result as JSON.
+    seq_len
+        Tokens in a sequence.
+    revision
+        The model's branch, tag or commit on the Hub.
+    attn_implementation
+        The attention that the run will use, which decides whether documents can be packed.
+    trust_remote_code
+        Run the Python code that comes with the model.
+    """
+    require_count("rows", rows, least=0)
+    require_count("seq_len", seq_len, least=2)
+    find_files(data, options.split, options.cache)
+
+    from transformers import GenerationConfig
+
+    from sennit.data.mix import prepare
+    from sennit.data.summary import marked, printable, rows_of, summary
+    from sennit.files.opening import open_model, read_config
+    from sennit.train.model import require_trainable
+    from sennit.train.target import open_target
+
+    config = read_config(model, trust_remote_code, {"revision": revision})
+    # No weight is read, so it does not matter how the files pack them.
+    vars(config).pop("quantization_config", None)
+    opened = open_model(config, trust_remote_code=trust_remote_code, attn_implementation=attn_implementation)
+    require_trainable(opened, model, seq_len)
+    with suppress(OSError):
+        opened.generation_config = GenerationConfig.from_pretrained(model, revision=revision)
+    target = open_target(opened, model, revision, trust_remote_code, options.chat_template, seq_len)
+    mix = prepare(data, target, options, seed=0)
+    shown = [list(itertools.islice(rows_of(part.corpus, target.tokenizer), rows)) for part in mix.parts]
+    if json:
+        sources = [
+            {"name": corpus.name, "weight": float(weight), **corpus.facts, "left_out": left_out.strip()}
+            | {"shown": [[{"text": text, "learned": learned} for text, learned in row] for row in its_rows]}
+            for (corpus, weight, left_out), its_rows in zip(mix.parts, shown, strict=True)
+        ]
+        print(json_format.dumps({"sources": sources, "summary": summary(mix)}, indent=2))
+        return
+    for part, its_rows in zip(mix.parts, shown, strict=True):
+        for number, row in enumerate(its_rows, start=1):
+            print(
+                f"--- {printable(part.corpus.name)}, document {number}; the tokens in ⟦ ⟧ are learned\n{marked(row)}\n"
+            )
+    print(summary(mix))

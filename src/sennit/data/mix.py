@@ -1,0 +1,123 @@
+"""The batches of a run: one source or several, with weights, and what is measured on."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sennit.data.cache import Target, cached_corpus
+from sennit.data.corpus import Corpus
+from sennit.data.opening import Dataset, open_dataset
+from sennit.data.options import DataOptions
+from sennit.data.sources import VALIDATION, MissingSplit
+from sennit.data.tokens import ID, LEARNED, STARTS
+from sennit.errors import DataError
+
+Batch = dict[str, torch.Tensor]
+
+
+class Part(NamedTuple):
+    corpus: Corpus
+    weight: Fraction
+    """0 for data that is only measured on."""
+    left_out: str
+
+
+def source_at(place: int, weights: Sequence[Fraction]) -> tuple[int, int]:
+    """Which source has this place of the mix, and its own place. It needs no state, so a resume is exact.
+
+    The first source takes its share of the places at even distances. The others share out the rest in the same way.
+    """
+    for source, weight in enumerate(weights):
+        share = weight / sum(weights[source:])
+        taken = math.ceil(place * share)
+        if math.ceil((place + 1) * share) > taken:
+            return source, taken
+        place -= taken
+    raise AssertionError("The last source takes every place that is left.")
+
+
+class Mix:
+    def __init__(self, parts: Sequence[Part], target: Target, seed: int) -> None:
+        self.parts, self.target, self._seed = parts, target, seed
+        self._trained = [part for part in parts if part.weight]
+        self._weights = [part.weight for part in self._trained]
+        self.sequences = math.ceil(parts[0].corpus.sequences * sum(self._weights) / parts[0].weight)
+        """In an epoch, which is one pass over the first source."""
+        self._restarts_positions = any(part.corpus.facts["restarts_positions"] for part in self._trained)
+
+    @property
+    def fingerprint(self) -> str:
+        if len(self._trained) == 1:
+            return self._trained[0].corpus.fingerprint
+        return hashlib.sha256(repr([(p.corpus.fingerprint, p.weight) for p in self._trained]).encode()).hexdigest()
+
+    @property
+    def new_stop_ids(self) -> list[int]:
+        """The tokens that end an answer, but at which the model's generation does not stop yet."""
+        used = {stop for part in self._trained for stop in part.corpus.facts["stop_ids"]}
+        return sorted(used - set(self.target.stop_ids))
+
+    @property
+    def has_held_out(self) -> bool:
+        return any(part.corpus.held_out or not part.weight for part in self.parts)
+
+    def batch(self, start: int, rows: int) -> Batch:
+        """The sequences from place `start` of an endless stream."""
+        places = (source_at(place, self._weights) for place in range(start, start + rows))
+        sequences = [self._trained[source].corpus.in_stream(place, self._seed) for source, place in places]
+        return _stack(sequences, self._restarts_positions)
+
+    def held_out_batches(self, rows: int) -> Iterator[Batch]:
+        for corpus, weight, _ in self.parts:
+            numbers = corpus.held_out if weight else range(corpus.sequences)
+            for start in range(0, len(numbers), rows):
+                sequences = list(map(corpus.sequence, numbers[start : start + rows]))
+                yield _stack(sequences, corpus.facts["restarts_positions"])
+
+
+def prepare(source: str, target: Target, options: DataOptions, seed: int) -> Mix:
+    """Any number of processes may call this at once."""
+    parts, for_measuring = [], replace(options, held_out=0)
+    sources = [(open_dataset(name, options), weight) for name, weight in [(source, Fraction(1)), *options.mixed]]
+    given = [_to_measure_on(options.eval_data, options)] if options.eval_data else []
+    measured = [Part(cached_corpus(data, target, for_measuring), Fraction(0), data.left_out) for data in given]
+    for data, weight in sources:
+        left_out = data.left_out
+        if data.validation and (options.eval_data or options.held_out):
+            left_out += f" Left out for --eval-data or --held-out: {data.validation_name}."
+        elif data.validation:
+            try:
+                measured.append(Part(cached_corpus(data.validation(), target, for_measuring), Fraction(0), ""))
+            except DataError as error:
+                # Nobody asked for it, so it does not stop the run.
+                left_out += f" The validation split is left out: {error}"
+        parts.append(Part(cached_corpus(data, target, options), weight, left_out))
+    return Mix(parts + measured, target, seed)
+
+
+def _to_measure_on(source: str, options: DataOptions) -> Dataset:
+    """A source's validation split, or else its test split, or else all of it."""
+    for split in (*VALIDATION, "test"):
+        with suppress(MissingSplit):
+            return open_dataset(source, replace(options, split=split))
+    return open_dataset(source, replace(options, split="train"))
+
+
+def _stack(rows: list[np.ndarray], restarts_positions: bool) -> Batch:
+    columns = torch.arange(max(2, *map(len, rows)))
+    marked = torch.from_numpy(np.stack([np.pad(row, (0, len(columns) - len(row))) for row in rows])).long()
+    is_real = columns < torch.tensor([len(row) for row in rows])[:, None]  # [rows, length]
+    ids = marked & ID
+    batch = {"input_ids": ids, "labels": ids.masked_fill(((marked & LEARNED) == 0) | (columns == 0), -100)}
+    if not restarts_positions:
+        return batch | {"attention_mask": is_real.long()}
+    # transformers keeps documents apart where the positions restart, but only if it gets no attention_mask.
+    document_starts = (columns * ((marked & STARTS) != 0)).cummax(dim=1).values
+    return batch | {"position_ids": columns - document_starts, "real_tokens": is_real}

@@ -1,0 +1,79 @@
+"""Tells the user what a run will learn from: the figures, and rows as the model sees them."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from sennit.data.corpus import Corpus
+from sennit.data.mix import Mix, Part
+from sennit.data.notes import listed
+from sennit.data.tokens import ID, LEARNED, STARTS
+
+Row = list[tuple[str, bool]]
+"""Runs of text, and whether each is learned."""
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def summary(mix: Mix) -> str:
+    """A line for each source."""
+    lines = [_describe(part, mix) for part in mix.parts]
+    if stops := mix.target.tokenizer.convert_ids_to_tokens(mix.new_stop_ids):
+        lines.append(f"Answers end with {' or '.join(stops)}, and the export's generation will stop there too.")
+    return printable("\n".join(lines))
+
+
+def _describe(part: Part, mix: Mix) -> str:
+    facts, weights = part.corpus.facts, [each.weight for each in mix.parts if each.weight]
+    share = f" ({float(part.weight / sum(weights)):.1%} of the sequences)" if weights[1:] else ""
+    unit, lengths = "document" if facts["is_text_files"] else "row", facts["lengths"]
+    held_out = f" Held out: {facts['held_out']:,} {'sequences' if facts['is_text_files'] else 'rows'}."
+    return (
+        f"{part.corpus.name}{share if part.weight else ' (held out)'}: {facts['rows']:,} {unit}"
+        f"{'s' * (facts['rows'] > 1)}, {facts['tokens']:,} tokens ({facts['labels']:,} with a loss), "
+        f"{facts['sequences']:,} sequences of up to {mix.target.seq_len} tokens in an epoch, "
+        f"{facts['filled']:.0%} full. A document has {lengths['shortest']:,} to {lengths['longest']:,} tokens, "
+        f"and the median is {lengths['median']:,}.{held_out * bool(facts['held_out'])}"
+        f"{listed(facts['notes']) + part.left_out or ' Nothing was cut or skipped.'} "
+        f"{_separation(facts['shares_sequences'], mix.target.separates_documents)}"
+    )
+
+
+def _separation(shares_sequences: bool, separates: bool) -> str:
+    if not shares_sequences:
+        return "No two documents share a sequence" + ("." if separates else ": this model cannot keep them apart.")
+    if separates:
+        return "Packed documents are kept apart."
+    return "This model cannot keep packed documents apart, so each sees those before it. --no-packing prevents that."
+
+
+def rows_of(corpus: Corpus, tokenizer: Any) -> Iterator[Row]:
+    """The stored tokens, decoded, a document or a sequence of a long one at a time."""
+    for sequence in map(corpus.sequence, range(corpus.sequences)):
+        for tokens in np.split(sequence, np.flatnonzero(sequence[1:] & STARTS) + 1):
+            yield list(_runs(tokens, tokenizer))
+
+
+def _runs(tokens: np.ndarray, tokenizer: Any) -> Iterator[tuple[str, bool]]:
+    before: list[int] = []
+    for is_learned, run in itertools.groupby(tokens.tolist(), lambda token: token >= LEARNED):
+        ids = [token & ID for token in run]
+        # After the run before it, or a tokenizer would take the space at its start for its own.
+        known, text = (tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in (before, before + ids))
+        yield text[len(known) :] if text.startswith(known) else tokenizer.decode(ids), is_learned
+        before = ids
+
+
+def marked(row: Row, longest_run: int | None = None) -> str:
+    def short(text: str) -> str:
+        is_long = longest_run and len(text) > longest_run
+        return f"{text[: longest_run // 2]} … {text[-longest_run // 2 :]}" if longest_run and is_long else text
+
+    return printable("".join(f"⟦{short(text)}⟧" if is_learned else short(text) for text, is_learned in row))
+
+
+def printable(text: str) -> str:
+    """The data's control characters must not reach a terminal as commands."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -1,0 +1,48 @@
+"""Opens the tokenizer, and finds what else the data has to fit."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from sennit.data.cache import Target
+from sennit.data.separation import can_separate_documents
+from sennit.errors import ModelError, OptionError
+from sennit.files.opening import has_vocabulary
+
+
+def open_target(
+    model: Any, name: str, revision: str | None, trust_remote_code: bool, template: Path | None, seq_len: int
+) -> Target:
+    """`name` is the folder or the Hub model that has the tokenizer."""
+    tokenizer, stops = (
+        _open_tokenizer(name, revision, trust_remote_code, template),
+        model.generation_config.eos_token_id,
+    )
+    stop_ids = tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    return Target(tokenizer, seq_len, vocabulary, can_separate_documents(model), stop_ids)
+
+
+def _open_tokenizer(name: str, revision: str | None, trust_remote_code: bool, template: Path | None) -> Any:
+    advice = "Save the model's tokenizer beside its config, with tokenizer.save_pretrained."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(f"Cannot open the tokenizer of {name} ({cause}). {advice}") from None
+    if not has_vocabulary(tokenizer):
+        raise ModelError(f"{name} has no tokenizer. {advice}")
+    if template is not None:
+        try:
+            tokenizer.chat_template = template.expanduser().read_text(encoding="utf-8-sig")
+            is_template = "messages" in tokenizer.chat_template and _compile_jinja_template(tokenizer.chat_template)
+        except (OSError, UnicodeError, TemplateError, RecursionError) as error:
+            raise OptionError(
+                f"Cannot use the chat template {template}: {error}. Give a Jinja file in UTF-8."
+            ) from None
+        if not is_template or template.suffix.lower() == ".json":
+            raise OptionError(f"{template} is no chat template. Give a Jinja file that writes out `messages`.")
+    return tokenizer
