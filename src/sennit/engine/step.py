@@ -21,7 +21,7 @@ from sennit.engine.report import Report, merge
 from sennit.model import traits
 from sennit.model.blueprint import Blueprint
 from sennit.model.host_checks import HostChecks
-from sennit.objective.batch import Batch, MicroBatch, Share, count_rows, padding_mask
+from sennit.objective.batch import Batch, MicroBatch, Share, padding_mask
 from sennit.objective.objective import Objective, Tally
 from sennit.objective.padding import most_labels, needed_tokens, trimmed
 from sennit.objective.routing import Routing
@@ -75,7 +75,8 @@ class Step:
         if row is not None:
             task.require_labels(row)
             self._trials.run(row, None if local else batch)
-        return self.objective.new_tally(cutter.cut(batch, local, row, task.count(batch) if count_rows(batch) else 0))
+        count = task.count(batch) if cutter.count_rows(batch) else 0
+        return self.objective.new_tally(cutter.cut(batch, local, row, count))
 
     def run_passes(self, tally: Tally, loss_scale: float | None = None) -> None:
         """With a `loss_scale`, also runs backward."""

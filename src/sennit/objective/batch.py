@@ -12,6 +12,7 @@ from sennit.core.layout import even_share
 from sennit.core.torch_private import tree_leaves
 from sennit.core.world import World
 from sennit.errors import DataError
+from sennit.objective.images import Images, joined
 
 Batch = Mapping[str, Any]
 
@@ -89,16 +90,21 @@ def default_micro_batch(rows: int, ranks: int, stages: int) -> int:
 
 
 class Cutter:
-    def __init__(self, world: World, groups: Groups, micro_batch: int | None, check: Callable[[Batch], None]) -> None:
-        self._world, self.micro_batch, self._check = world, micro_batch, check
+    def __init__(
+        self, world: World, groups: Groups, micro_batch: int | None, check: Callable[[Batch], None], images: Images
+    ) -> None:
+        self._world, self.micro_batch, self._check, self._images = world, micro_batch, check, images
         self._data, self._stages = groups.along("dp"), groups.layout.pp
         self.is_whole = False
         """Whether, without a `micro_batch`, all rows share one pass."""
 
+    def count_rows(self, batch: Batch) -> int:
+        return count_rows(self._images.by_row(batch))
+
     def agree(self, batch: Batch, local: bool) -> Batch | None:
         """Raises on every rank unless the batches are usable and fit together. Returns one row of the whole batch."""
         try:
-            rows = count_rows(batch)
+            rows = count_rows(by_row := self._images.by_row(batch))
             if rows:
                 self._check(batch)
             digest, failure = _digest(batch), None
@@ -116,7 +122,7 @@ class Cutter:
                 if local:
                     advice = "They work on the same rows, so give the sampler engine.data_rank and engine.data_ranks."
                 raise DataError(f"Ranks {first} and {rank} passed different batches. {advice}")
-        row = take_rows(batch, 0, 1) if rows else None
+        row = joined(take_rows(by_row, 0, 1)) if rows else None
         if local:
             row = _first_of_alike(self._world.gather_objects(_on_host(row)))
         return row
@@ -125,6 +131,7 @@ class Cutter:
         """`row` is from `agree`, and `count` is this `batch`'s."""
         if row is None:
             return Share([], 0, 0)
+        batch = self._images.by_row(batch)
         rows, ranks = count_rows(batch), 1 if local else self._data.size
         size = self.micro_batch or (max(1, rows) if self.is_whole else default_micro_batch(rows, ranks, self._stages))
         pieces, tokens = -(-rows // size), count_tokens(batch) if rows else 0
@@ -136,7 +143,7 @@ class Cutter:
             count, tokens = sum(counts), int(sum(all_tokens))
         else:
             mine, offset, rounds = even_share(pieces, ranks, self._data.index), 0, -(-pieces // ranks)
-        real = [MicroBatch(take_rows(batch, place * size, (place + 1) * size), offset + place) for place in mine]
+        real = [MicroBatch(joined(take_rows(batch, at * size, (at + 1) * size)), offset + at) for at in mine]
         fillers = [MicroBatch(row, -1, is_filler=True) for _ in range(rounds - len(real))]
         return Share(real + fillers, count, tokens)
 

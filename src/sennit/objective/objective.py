@@ -37,7 +37,8 @@ class Objective:
         self.widths = [term.formula.width for term in self.terms]
         self._device = world.device
         # Where the objective depends on which rows share a micro-batch, that must not follow the layout.
-        self.cutter = Cutter(world, groups, options.micro_batch or (1 if balancing.couples_rows else None), task.check)
+        micro_batch = options.micro_batch or (1 if balancing.couples_rows else None)
+        self.cutter = Cutter(world, groups, micro_batch, task.check, task.images)
         for rotary in balancing.rotaries:
             forget_earlier_passes(rotary)
 

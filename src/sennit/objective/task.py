@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from sennit.core.torch_private import tree_leaves
+from sennit.core.world import World
 from sennit.errors import DataError, ModelError, OptionError
 from sennit.model import traits
 from sennit.objective.batch import Batch, count_rows, padding_mask
+from sennit.objective.images import Images
 
 IGNORED = -100
 LossFunction = Callable[[Any, Batch], torch.Tensor]
@@ -30,6 +32,7 @@ class Task:
         self._vocabulary = traits.vocabulary_size(model)
         self._parameters = inspect.signature(model.forward).parameters
         self._is_stock = traits.stock_model(model) is not None
+        self.images = Images(model, World.expected_size())
         self.shifts = traits.predicts_next_token(model)
         """Whether a row's first label is never predicted. None until a run of the model has shown it."""
 
@@ -43,6 +46,9 @@ class Task:
             self.count(batch)
         if self._vocabulary is None:
             return
+        is_unread = self._loss_fn is None and self._accepted is not None and "pixel_values" not in self._accepted
+        if is_unread and batch.get("pixel_values") is not None:
+            raise DataError("The batch has pixel_values, but the model reads no images. Use a multimodal model.")
         for key in ("input_ids", "attention_mask", "labels", "shift_labels"):
             # Some families take a dict of masks, one for each kind of layer.
             if not isinstance(value := batch.get(key), torch.Tensor | Mapping | None):
@@ -82,7 +88,7 @@ class Task:
             return count
         labels = batch.get("shift_labels", batch.get("labels"))
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
-            return count_rows(batch)
+            return count_rows(self.images.by_row(batch))
         if self.shifts and "shift_labels" not in batch:
             labels = labels[..., 1:]
         return int((labels != IGNORED).sum())

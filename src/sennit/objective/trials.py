@@ -9,7 +9,8 @@ import torch
 
 from sennit.core.groups import Groups
 from sennit.model.blueprint import Blueprint
-from sennit.objective.batch import Batch, MicroBatch, Share, count_rows, take_rows
+from sennit.objective.batch import Batch, MicroBatch, Share, take_rows
+from sennit.objective.images import joined
 from sennit.objective.objective import Objective
 
 log = logging.getLogger("sennit")
@@ -35,8 +36,8 @@ class Trials:
             self._learn_shift(row)
         if self._may_have_own_term and self._cutter.micro_batch is None:
             self._look_for_own_term(row)
-        if self._may_couple_rows and self._cutter.micro_batch is None and whole and count_rows(whole) > 1:
-            self._look_for_coupled_rows(take_rows(whole, 0, 2))
+        if self._may_couple_rows and self._cutter.micro_batch is None and whole and self._cutter.count_rows(whole) > 1:
+            self._look_for_coupled_rows(take_rows(self._task.images.by_row(whole), 0, 2))
 
     def _learn_shift(self, row: Batch) -> None:
         """Finds out whether the loss ignores a row's first label, as next-token prediction does."""
@@ -62,7 +63,7 @@ class Trials:
         self._may_couple_rows, numbers = False, itertools.count()
         # Each pass has random numbers of its own, so a loss that is only noisy shows in the first two.
         together, again, apart = (
-            self._loss_of(Share([MicroBatch(rows, next(numbers)) for rows in passes], 1, 1), evaluating=True)
+            self._loss_of(Share([MicroBatch(joined(rows), next(numbers)) for rows in passes], 1, 1), evaluating=True)
             for passes in ([pair], [pair], [take_rows(pair, 0, 1), take_rows(pair, 1, 2)])
         )
         if together == again and abs(together - apart) > ROUNDING[self._blueprint.dtype] * abs(together):

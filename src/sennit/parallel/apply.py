@@ -13,6 +13,7 @@ from sennit.core.world import World
 from sennit.model import traits
 from sennit.model.blueprint import Blueprint
 from sennit.model.patches import Patch, replace_forward
+from sennit.model.towers import modules_in_towers
 from sennit.options import Options
 from sennit.parallel.expert.apply import ExpertParallel
 from sennit.parallel.pipeline.apply import PipelineParallel
@@ -47,6 +48,9 @@ class Parallel:
         # A model of one's own may skip a block on some ranks, and FSDP's collectives for that block would then hang.
         # So below ZeRO 2, where it costs little memory, such a model is a single FSDP unit.
         dense_units = blocks if options.zero >= 2 or traits.inner_stock_models(model) else []
+        # A tower runs only on the ranks that have an image, so it belongs to the root, which every pass gathers.
+        in_towers = modules_in_towers(model)
+        dense_units = [block for block in dense_units if block not in in_towers]
         self.root = Root(model)
         self.root.gates = nn.ModuleList(HeadGate(model.get_submodule(path)) for path in plans.zero.early_heads)
         dense_units = [*dense_units, *self.root.gates]

@@ -11,6 +11,7 @@ from sennit.core.torch_private import tree_leaves, tree_map_only
 from sennit.model.attention import SHAPE_ONLY, use_portable_attention
 from sennit.model.ghost import SkipProducts, ghost_of
 from sennit.model.structure import find_block_lists
+from sennit.model.towers import modules_in_towers
 from sennit.parallel.pipeline.blocks import Blocks, Leave
 from sennit.parallel.pipeline.stage import StagePass
 from sennit.parallel.pipeline.trace import Flow, trace, without_values
@@ -25,9 +26,10 @@ class Probe:
         use_portable_attention(self._ghost, SHAPE_ONLY)
         self._training: bool | None = None
         paths = {module: path for path, module in skeleton.named_modules()}
-        lists = [
-            (blocks, sum(p.numel() for b in blocks for p in b.parameters())) for blocks in find_block_lists(skeleton)
-        ]
+        # A tower runs only for some batches, so it cannot be cut into stages.
+        in_towers = modules_in_towers(skeleton)
+        always_run = [blocks for blocks in find_block_lists(skeleton) if blocks[0] not in in_towers]
+        lists = [(blocks, sum(p.numel() for b in blocks for p in b.parameters())) for blocks in always_run]
         # A small list, such as the layers of a head, stays whole on the stage that needs it.
         large = [blocks for blocks, size in lists if 4 * size >= max(size for _, size in lists)]
         self.blocks = Blocks(self._ghost, {paths[block] for blocks in large for block in blocks})
