@@ -36,6 +36,9 @@ def multimodal_model(family, frozen=False, vocabulary=64, image_token=IMAGE):
     model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not frozen or "language_model" in name or "lm_head" in name)
+        if family == "gemma4" and "q_norm" in name:
+            # Gemma does not scale its scores. Unscaled, one bit of a weight moves the fourth step's gradients by 6e-4.
+            parameter.data *= 8**-0.5
     return model
 
 
