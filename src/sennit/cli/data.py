@@ -32,7 +32,7 @@ def data(
     Parameters
     ----------
     model
-        A Hub name or a folder. Only its config and its tokenizer are read.
+        A Hub name or a folder. Only its config, its tokenizer and its processor are read.
     data
         A file, a folder, a glob or a Hub name.
     rows

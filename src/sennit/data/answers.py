@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from sennit.data.columns import Chat
 from sennit.data.dropped import END_OF_THINK, ESSENTIAL, THINK, dropped_from, has_all
+from sennit.data.image_parts import PLACE
 from sennit.data.messages import REASONING, Message, has_weight, is_answer
 from sennit.data.notes import Notes
 from sennit.data.template import ChatTemplate, Spans
@@ -28,6 +29,7 @@ class Document(NamedTuple):
     """The characters to learn."""
     is_templated: bool = True
     """A template writes the special tokens itself."""
+    images: tuple[Any, ...] = ()
 
 
 class Answer(NamedTuple):
@@ -68,7 +70,8 @@ class Labeller:
                     dropped.append("tool definitions, or a part of them,")
                 continues = documents and prompt.startswith(documents[-1].text[: documents[-1].spans[-1][1]])
                 earlier = documents.pop().spans if continues else []
-                documents.append(Document(chat.where, answer.text, earlier + answer.spans))
+                shown = chat.images and chat.images[: sum(each["content"].count(PLACE) for each in messages[:place])]
+                documents.append(Document(chat.where, answer.text, earlier + answer.spans, images=shown))
                 checked = place + 1
         except DataError:
             raise
@@ -82,7 +85,7 @@ class Labeller:
         return documents
 
     def _joined(self, chat: Chat) -> Document:
-        if chat.separator is None:
+        if chat.separator is None or chat.images:
             raise DataError(
                 f"{chat.where} is a chat, but the tokenizer has no chat template. Use the model's instruct version, "
                 "or give --chat-template."

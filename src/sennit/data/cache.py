@@ -6,9 +6,9 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from huggingface_hub.constants import HF_ASSETS_CACHE
 from sennit.data.answers import Document, Labeller
 from sennit.data.columns import Chat, Text
 from sennit.data.corpus import BOUNDS, RECORD, TOKENS, Corpus, sealed, shuffled
+from sennit.data.images import FoundImages, ImageWriter, Processor
 from sennit.data.notes import Notes, listed
 from sennit.data.opening import Dataset
 from sennit.data.options import DataOptions
@@ -42,6 +43,15 @@ class Target:
     """Where the model's generation stops now."""
     lenient: bool = False
     """See `Notes`."""
+    open_processor: Callable[[str], Processor] | None = field(default=None, repr=False)
+    """Gets the first row that has an image."""
+    processor: Processor | None = field(default=None, repr=False)
+
+    def for_images(self, where: str) -> "Target":
+        if self.open_processor is None:
+            raise DataError(f"{where} has an image, but the model reads only text.")
+        # A model works out its images' positions and masks for whole rows, and only if it is given no position_ids.
+        return replace(self, processor=self.open_processor(where), separates_documents=False)
 
     def identity(self) -> list[Any]:
         tokenizer = self.tokenizer
@@ -55,7 +65,9 @@ class Target:
 def cached_corpus(data: Dataset, target: Target, options: DataOptions) -> Corpus:
     """Any number of processes may call this at once. One does the work, and the others wait for it."""
     settings = repr(replace(options, cache_dir=None, chat_template=None, eval_data=None, mix=()))
-    key = json.dumps([VERSION, data.contents, target.identity(), settings], sort_keys=True)
+    # The same rows in another folder name other images.
+    for_images = [target.processor.identity(), os.path.abspath(data.name)] if target.processor else []
+    key = json.dumps([VERSION, data.contents, target.identity(), settings, *for_images], sort_keys=True)
     cache = options.cache or Path(HF_ASSETS_CACHE, "sennit")
     folder = cache / hashlib.sha256(key.encode()).hexdigest()[:32]
     draft = folder.with_suffix(".partial")
@@ -91,7 +103,7 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
     tokenizer, notes, seen = target.tokenizer, Notes(target.lenient), Counter[str]()
     known_stops = (tokenizer.convert_ids_to_tokens(each) for each in target.stop_ids if each < len(tokenizer))
     labeller, encoder = Labeller(tokenizer, list(known_stops), notes), Encoder(tokenizer, target.vocabulary)
-    total = 0
+    images, total = target.processor and ImageWriter(folder, target.processor), 0
     if options.held_out:
         examples = itertools.takewhile(
             lambda each: not getattr(each, "is_file", False), data.read(Notes(notes.lenient))
@@ -106,17 +118,22 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
                 continue
             if isinstance(example, Chat):
                 seen["chats"] += 1
-                yield from labeller.documents(example)
+                if example.images and not images:
+                    raise FoundImages(example.where)
+                for document in labeller.documents(example):
+                    yield images.expand(document, example.folder) if images else document
             else:
+                if target.processor and target.processor.token in example.text:
+                    raise DataError(f"{example.where} has {target.processor.token}, but no image. Take it out.")
                 seen["files" if example.is_file else "texts"] += example.starts
                 yield example
 
     with (folder / TOKENS).open("wb") as tokens, (folder / BOUNDS).open("wb") as bounds:
         packer = Packer(tokens, bounds, target.seq_len, options.packing, target.separates_documents, notes)
-        packer.add_all(encoder.encode(part(False)))
+        packer.add_all(encoder.encode(part(False)), images.add if images else None)
         sequences, learned = packer.sequences, packer.learned
         if held_out:
-            packer.add_all(encoder.encode(part(True)))
+            packer.add_all(encoder.encode(part(True)), images.add if images else None)
         for file in (tokens, bounds):
             file.flush()
             os.fsync(file.fileno())
@@ -146,5 +163,6 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
         "restarts_positions": packer.shares_sequences and target.separates_documents,
         "stop_ids": sorted(map(tokenizer.convert_tokens_to_ids, labeller.stops)),
         "notes": notes.counts,
+        **(images.facts() if images else {}),
     }
     (folder / RECORD).write_text(json.dumps(sealed(folder, facts)))

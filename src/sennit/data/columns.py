@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from sennit.data.image_parts import Source, take_images
 from sennit.data.messages import Message, read_messages
 from sennit.data.notes import Notes
 from sennit.data.options import DataOptions
@@ -39,6 +41,9 @@ class Chat:
     """What else the template gets, such as `tools`."""
     separator: str | None = None
     """If it came as two strings, which need no chat template: what then goes between them."""
+    images: tuple[Source, ...] = ()
+    folder: Path = Path()
+    """Where the images' paths start from."""
 
 
 def fitting_columns(names: Iterable[str], options: DataOptions, lenient: bool = False) -> list[Columns]:
@@ -103,7 +108,8 @@ def example_of(row: Mapping[str, Any], columns: Columns, where: str, notes: Note
         if tools := decoded(take("tools"), f"{where}, column 'tools'"):
             variables["tools"] = [decoded(tool, where) for tool in tools] if isinstance(tools, list) else [tools]
         is_pair = "prompt" in values and len(messages) == 2 and not any(map(_holds_messages, values.values()))
-        example = Chat(where, messages, first, variables, "\n\n" * (columns == ALPACA) if is_pair else None)
+        images = take_images(messages, None if notes.lenient else take("images") or take("image"), where)
+        example = Chat(where, messages, first, variables, "\n\n" * (columns == ALPACA) if is_pair else None, images)
     notes.add_each(f"rows with the unused column {key[:40]!r}" for key in unused)
     return example
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sennit.data.images import INDEX, ImageIndex
 from sennit.data.opening import digest
 
 TOKENS, BOUNDS, RECORD = "tokens.bin", "bounds.bin", "record.json"
@@ -28,7 +29,11 @@ def shuffled(place: int, count: int, key: str) -> int:
 def sealed(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
     """The folder's record. The fingerprint is equal for the same tokens in the same sequences."""
     contents = f"{digest(folder / TOKENS)} {digest(folder / BOUNDS)} {facts['sequences']} {facts['restarts_positions']}"
-    checksum = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    written = json.dumps(facts)
+    if "images" in facts:
+        # The index has paths, and the same images in another folder are the same data.
+        contents, written = f"{contents} {facts['images_digest']}", written + digest(folder / INDEX)
+    checksum = hashlib.sha256(written.encode()).hexdigest()
     return {"facts": facts, "checksum": checksum, "fingerprint": hashlib.sha256(contents.encode()).hexdigest()}
 
 
@@ -48,11 +53,15 @@ class Corpus:
         self._tokens = np.memmap(folder / TOKENS, np.uint32, "r")
         self._bounds = np.memmap(folder / BOUNDS, np.int64, "r")
         self.held_out = range(self.sequences, len(self._bounds) - 1)
+        self._images = ImageIndex(folder, self.held_out.stop) if "images" in self.facts else None
+
+    def images(self, number: int) -> list[tuple[Path, str]]:
+        return self._images.of(number) if self._images else []
 
     def sequence(self, number: int) -> np.ndarray:
         return self._tokens[self._bounds[number] : self._bounds[number + 1]]
 
-    def in_stream(self, place: int, seed: int) -> np.ndarray:
-        """The sequence at `place` in an endless stream, in which each epoch has its own order."""
+    def in_stream(self, place: int, seed: int) -> int:
+        """The number of the sequence at `place` in an endless stream, in which each epoch has its own order."""
         epoch, place = divmod(place, self.sequences)
-        return self.sequence(shuffled(place, self.sequences, f"{seed} {epoch}"))
+        return shuffled(place, self.sequences, f"{seed} {epoch}")

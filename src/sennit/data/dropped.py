@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from sennit.data.image_parts import PLACE
 from sennit.data.messages import REASONING, Message
 
 THINK, END_OF_THINK = "<think>", "</think>"
@@ -22,7 +23,7 @@ def dropped_from(message: Message, text: str, is_learned: bool) -> Iterator[str]
         thought, _, rest = content.rpartition(END_OF_THINK) if role == "assistant" else ("", "", content)
         if not has_all(text, thought.split(THINK)):
             yield "<think> text" if is_learned else reasoning
-        if not has_all(text, rest):
+        if not has_all(text, rest.split(PLACE)):
             yield NAMES.get(role, f"{role} messages")
     if len(message) == 2:
         return

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from sennit.data.image_parts import PLACE, SOURCES, is_image_part, source_in
 from sennit.data.notes import Notes
 from sennit.data.values import as_text, decoded, is_empty, plain
 from sennit.errors import DataError
@@ -34,14 +35,27 @@ def _message(given: Message, where: str, notes: Notes) -> Message:
         raise DataError(f"{where} has the role {str(role)[:40]!r}. Use one of {', '.join(ROLES)}.")
     if content is None and "tool_calls" not in message and given.get("content") != []:
         raise DataError(f"{where} has no content. Give it some, or remove the message.")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        keys = (key for part in content for key, value in part.items() if key not in ("type", "text") and value)
+    parts = content if isinstance(content, list) else [None]
+    # Under the older rules a tool's parts were written out as JSON.
+    images = [] if notes.lenient else [source_in(part, where) for part in parts if is_image_part(part)]
+    if images and known_role == "assistant":
+        raise DataError(f"{where} is an answer with an image, and a model learns to write only text. Take it out.")
+    texts = [part for part in parts if not (images and is_image_part(part))]
+    if all(isinstance(part, dict) and part.get("type") == "text" for part in texts):
+        keys = (key for part in texts for key, value in part.items() if key not in ("type", "text") and value)
         notes.add_each(f"messages with the unused key {key[:40]!r} in their content" for key in keys)
-        content = "".join(as_text(part.get("text"), where) for part in content)
+        content = "".join(PLACE if is_image_part(part) else as_text(part.get("text"), where) for part in parts)
+    elif isinstance(content, list) and (images or known_role != "tool"):
+        other = next(part for part in texts if not isinstance(part, dict) or part.get("type") != "text")
+        raise DataError(
+            f"{where} has the part {str(other)[:60]}. It must be text or an image: video and sound are not read."
+        )
     elif known_role == "tool" and isinstance(content, dict | list):
         content = json.dumps(content, ensure_ascii=False)
     if message:
         _settle_other_keys(message, where, notes)
+    if images:
+        return {"role": known_role, "content": content, SOURCES: images} | message
     return {"role": known_role, "content": as_text("" if content is None else content, where)} | message
 
 

@@ -13,6 +13,7 @@ import torch
 
 from sennit.data.cache import Target, cached_corpus
 from sennit.data.corpus import Corpus
+from sennit.data.images import FoundImages
 from sennit.data.opening import Dataset, open_dataset
 from sennit.data.options import DataOptions
 from sennit.data.sources import VALIDATION, MissingSplit
@@ -71,21 +72,36 @@ class Mix:
     def batch(self, start: int, rows: int) -> Batch:
         """The sequences from place `start` of an endless stream."""
         places = (source_at(place, self._weights) for place in range(start, start + rows))
-        sequences = [self._trained[source].corpus.in_stream(place, self._seed) for source, place in places]
-        return _stack(sequences, self._restarts_positions)
+        corpora = ((self._trained[source].corpus, place) for source, place in places)
+        return self._batch([(each, each.in_stream(at, self._seed)) for each, at in corpora], self._restarts_positions)
 
     def held_out_batches(self, rows: int) -> Iterator[Batch]:
         for corpus, weight, _ in self.parts:
             numbers = corpus.held_out if weight else range(corpus.sequences)
             for start in range(0, len(numbers), rows):
-                sequences = list(map(corpus.sequence, numbers[start : start + rows]))
-                yield _stack(sequences, corpus.facts["restarts_positions"])
+                sequences = [(corpus, number) for number in numbers[start : start + rows]]
+                yield self._batch(sequences, corpus.facts["restarts_positions"])
+
+    def _batch(self, sequences: list[tuple[Corpus, int]], restarts_positions: bool) -> Batch:
+        batch = _stack([corpus.sequence(number) for corpus, number in sequences], restarts_positions)
+        images = [image for corpus, number in sequences for image in corpus.images(number)]
+        processor = self.target.processor
+        return batch | processor.inputs(images, batch["input_ids"]) if processor and images else batch
 
 
 def prepare(source: str, target: Target, options: DataOptions, seed: int) -> Mix:
     """Any number of processes may call this at once."""
+    try:
+        return _prepare(source, target, options, seed)
+    except FoundImages as found:
+        where = str(found)
+    return _prepare(source, target.for_images(where), options, seed)
+
+
+def _prepare(source: str, target: Target, options: DataOptions, seed: int) -> Mix:
     parts, for_measuring = [], replace(options, held_out=0)
-    sources = [(open_dataset(name, options), weight) for name, weight in [(source, Fraction(1)), *options.mixed]]
+    named, has_images = [(source, Fraction(1)), *options.mixed], target.processor is not None
+    sources = [(open_dataset(name, options, has_images), weight) for name, weight in named]
     given = [_to_measure_on(options.eval_data, options)] if options.eval_data else []
     measured = [Part(cached_corpus(data, target, for_measuring), Fraction(0), data.left_out) for data in given]
     for data, weight in sources:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import mimetypes
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -30,8 +31,10 @@ class Dataset:
     validation_name: str = ""
 
 
-def open_dataset(source: str, options: DataOptions) -> Dataset:
+def open_dataset(source: str, options: DataOptions, has_images: bool = False) -> Dataset:
     files, validation, left_out = find_files(source, options.split, options.cache)
+    if has_images:
+        left_out = [file for file in left_out if not (mimetypes.guess_type(file)[0] or "").startswith("image/")]
     if not files:
         return _with_splits(source, options)
     data = replace(_local(source, files, options), left_out=_named("Files left out", left_out, source))
@@ -52,9 +55,13 @@ def _named(heading: str, paths: list[Any], top: str) -> str:
     return f" {heading}: {', '.join(names)}{more}." if paths else ""
 
 
+def _in(folder: Path, examples: Iterator[Text | Chat]) -> Iterator[Text | Chat]:
+    return (replace(each, folder=folder) if isinstance(each, Chat) and each.images else each for each in examples)
+
+
 def _local(source: str, files: list[Path], options: DataOptions) -> Dataset:
     def read(notes: Notes) -> Iterator[Text | Chat]:
-        return itertools.chain.from_iterable(read_file(file, options, notes) for file in files)
+        return itertools.chain.from_iterable(_in(file.parent, read_file(file, options, notes)) for file in files)
 
     contents = [(file.suffixes[-2:], digest(file)) for file in files]
     name = str(files[0]) if len(files) == 1 else f"{source} ({len(files)} files)"
@@ -82,7 +89,9 @@ def _with_splits(source: str, options: DataOptions) -> Dataset:
     def one(split: str) -> Dataset:
         def read(notes: Notes) -> Iterator[Text | Chat]:
             batches = (batch for table in rows.iter(batch_size=64) for batch in table.to_batches())
-            return read_rows(arrow_rows(batches, name), options, notes)
+            return _in(
+                Path(source if is_saved else "").expanduser(), read_rows(arrow_rows(batches, name), options, notes)
+            )
 
         rows, name = splits[split].with_format("arrow"), source if split == options.split else f"{source} ({split})"
         # A saved folder's fingerprint is a note in it, which stays the same when its files are replaced.

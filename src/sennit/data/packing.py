@@ -1,14 +1,17 @@
 """Lays documents out in sequences, and writes them."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import IO
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, Any
 
 import numpy as np
 
 from sennit.data.columns import Text
 from sennit.data.notes import Notes
-from sennit.data.tokens import LEARNED, Encoded
+from sennit.data.tokens import ID, LEARNED, Encoded
+
+NoteImages = Callable[[int, Sequence[Any], np.ndarray], None]
+"""Gets a sequence's number, its document's images, and the ids that are left of it."""
 
 
 class Packer:
@@ -26,12 +29,12 @@ class Packer:
         """How many documents have each length, before any is cut."""
         bounds.write(np.int64(0).tobytes())
 
-    def add_all(self, documents: Iterable[Encoded]) -> None:
+    def add_all(self, documents: Iterable[Encoded], note_images: NoteImages | None = None) -> None:
         for tokens, source in documents:
             if isinstance(source, Text):
                 self._add_text(tokens, source)
             else:
-                self._add_whole(tokens)
+                self._add_whole(tokens, source.images, note_images)
         self._end_sequence()
 
     def _end_sequence(self) -> None:
@@ -52,18 +55,23 @@ class Packer:
             self._write(tokens[:room])
             tokens = tokens[room:]
 
-    def _add_whole(self, tokens: np.ndarray) -> None:
+    def _add_whole(self, tokens: np.ndarray, images: Sequence[Any], note_images: NoteImages | None) -> None:
         """An answer is of no use without its prompt, so the two stay in one sequence."""
         self.lengths[len(tokens)] += 1
         kept = tokens[: self._seq_len]
         if kept.max() < LEARNED:
             self._notes.add(f"rows skipped whose answer starts after {self._seq_len} tokens")
             return
+        if images and len(kept) < len(tokens):
+            # No answer has an image, so a cut at the last learned token goes through none.
+            kept = kept[: np.flatnonzero(kept & LEARNED)[-1] + 1]
         self._notes.add(f"rows cut to {self._seq_len} tokens", len(kept) < len(tokens))
         self._notes.add("tokens cut", len(tokens) - len(kept))
         if not (self._packing and self._separates) or self._filled + len(kept) > self._seq_len:
             self._end_sequence()
         self.shares_sequences |= self._filled > 0
+        if images and note_images:
+            note_images(self.sequences, images, kept & ID)
         self._write(kept)
 
     def _write(self, tokens: np.ndarray) -> None:

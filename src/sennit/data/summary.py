@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sennit.data.cache import Target
 from sennit.data.corpus import Corpus
 from sennit.data.mix import Mix, Part
 from sennit.data.notes import listed
@@ -14,6 +15,8 @@ from sennit.data.tokens import ID, LEARNED, STARTS
 
 Row = list[tuple[str, bool]]
 """Runs of text, and whether each is learned."""
+REPEATED = re.compile(r"(<[^<>\s]+>)\1{3,}")
+"""An image's tokens."""
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -30,18 +33,24 @@ def _describe(part: Part, mix: Mix) -> str:
     share = f" ({float(part.weight / sum(weights)):.1%} of the sequences)" if weights[1:] else ""
     unit, lengths = "document" if facts["is_text_files"] else "row", facts["lengths"]
     held_out = f" Held out: {facts['held_out']:,} {'sequences' if facts['is_text_files'] else 'rows'}."
+    images = f" Images: {facts['images']:,}." if "images" in facts else ""
     return (
         f"{part.corpus.name}{share if part.weight else ' (held out)'}: {facts['rows']:,} {unit}"
         f"{'s' * (facts['rows'] > 1)}, {facts['tokens']:,} tokens ({facts['labels']:,} with a loss), "
         f"{facts['sequences']:,} sequences of up to {mix.target.seq_len} tokens in an epoch, "
         f"{facts['filled']:.0%} full. A document has {lengths['shortest']:,} to {lengths['longest']:,} tokens, "
-        f"and the median is {lengths['median']:,}.{held_out * bool(facts['held_out'])}"
+        f"and the median is {lengths['median']:,}.{images}{held_out * bool(facts['held_out'])}"
         f"{listed(facts['notes']) + part.left_out or ' Nothing was cut or skipped.'} "
-        f"{_separation(facts['shares_sequences'], mix.target.separates_documents)}"
+        f"{_separation(facts['shares_sequences'], mix.target)}"
     )
 
 
-def _separation(shares_sequences: bool, separates: bool) -> str:
+def _separation(shares_sequences: bool, target: Target) -> str:
+    separates = target.separates_documents
+    if target.processor:
+        return "With images in the data, each chat has its own sequence." + shares_sequences * (
+            " Packed text sees the documents before it. --no-packing prevents that."
+        )
     if not shares_sequences:
         return "No two documents share a sequence" + ("." if separates else ": this model cannot keep them apart.")
     if separates:
@@ -53,7 +62,14 @@ def rows_of(corpus: Corpus, tokenizer: Any) -> Iterator[Row]:
     """The stored tokens, decoded, a document or a sequence of a long one at a time."""
     for sequence in map(corpus.sequence, range(corpus.sequences)):
         for tokens in np.split(sequence, np.flatnonzero(sequence[1:] & STARTS) + 1):
-            yield list(_runs(tokens, tokenizer))
+            row = list(_runs(tokens, tokenizer))
+            yield (
+                [(REPEATED.sub(_counted, text), learned) for text, learned in row] if "images" in corpus.facts else row
+            )
+
+
+def _counted(run: re.Match[str]) -> str:
+    return f"{run[1]}×{len(run[0]) // len(run[1])}"
 
 
 def _runs(tokens: np.ndarray, tokenizer: Any) -> Iterator[tuple[str, bool]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
+from sennit.data.image_parts import PLACE
 from sennit.data.messages import Message
 
 # Some templates print the date, and a run that resumes tomorrow needs the same tokens.
@@ -48,6 +49,10 @@ class ChatTemplate:
         if "tool_calls" in message:
             calls = [_with_json_text(call) if self._wants_json_text else call for call in message["tool_calls"]]
             message = message | {"tool_calls": calls, "content": message["content"] or self._no_content}
+        if PLACE in (message["content"] or ""):
+            pieces = filter(None, re.split(f"({PLACE})", message["content"]))
+            parts = [{"type": "image"} if piece == PLACE else {"type": "text", "text": piece} for piece in pieces]
+            return message | {"content": parts}
         return message | {"content": [{"type": "text", "text": message["content"]}]} if self._wants_parts else message
 
     def render(self, messages: list[Message], variables: Mapping[str, Any], asks: bool) -> str:

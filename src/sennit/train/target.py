@@ -8,9 +8,11 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from sennit.data.cache import Target
+from sennit.data.images import Processor
 from sennit.data.separation import can_separate_documents
 from sennit.errors import ModelError, OptionError
 from sennit.files.opening import has_vocabulary
+from sennit.train.processor import open_processor
 
 
 def open_target(
@@ -23,7 +25,16 @@ def open_target(
     )
     stop_ids = tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,)
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    return Target(tokenizer, seq_len, vocabulary, can_separate_documents(model), stop_ids)
+    config, hub = model.config, {"revision": revision, "trust_remote_code": trust_remote_code}
+
+    def for_images(where: str) -> Processor:
+        processor, its_template = open_processor(config, name, hub, where)
+        # Inference with images goes through the processor's template, and the tokenizer's may know only text.
+        if template is None and its_template:
+            tokenizer.chat_template = its_template
+        return processor
+
+    return Target(tokenizer, seq_len, vocabulary, can_separate_documents(model), stop_ids, open_processor=for_images)
 
 
 def _open_tokenizer(name: str, revision: str | None, trust_remote_code: bool, template: Path | None) -> Any:
