@@ -73,5 +73,6 @@ def backward_whole(model, batch):
     """For `reference.train`: the batch in one pass, as the processor gave it."""
     logits = model(**{key: value for key, value in batch.items() if key != "labels"}, use_cache=False).logits
     loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), batch["labels"][:, 1:].flatten())
-    loss.backward()
+    if loss.requires_grad:
+        loss.backward()
     return loss.item(), 0.0

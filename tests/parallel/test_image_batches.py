@@ -74,6 +74,22 @@ def test_the_cuda_path_in_bf16(family, options):
     assert results[0][0].loss == pytest.approx(in_one_process(make_model, batches)[0].loss, rel=TOLERANCE["bf16"])
 
 
+def _only_the_tower_learns(family):
+    model = multimodal_model(family)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("language_model" not in name and "lm_head" not in name)
+    return model
+
+
+@pytest.mark.sweep(8)
+@pytest.mark.parametrize("options", [*QUICK, {"ep": 2, "zero": 1}], ids=str)
+@pytest.mark.parametrize("family", if_installed(*FAMILIES))
+def test_a_tower_learns_under_a_frozen_language_model(family, options):
+    make_model, batches = partial(_only_the_tower_learns, family), mixed_batches(family)
+    steps = on_ranks(train_engine, 2, make_model, batches, options | {"balance": "none"})[0]
+    reference.assert_equal_steps(steps, in_one_process(make_model, batches))
+
+
 def _with_own_rows(family, sizes):
     model = multimodal_model(family)
     engine = sennit.parallelize(model, reference.sgd(model), zero=3, balance="none")

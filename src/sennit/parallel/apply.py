@@ -1,6 +1,7 @@
 """Carries the plans out on this rank: patches the model's modules, and allocates its share of the weights."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,11 +9,11 @@ from torch import nn
 from sennit.core.groups import Groups
 from sennit.core.layout import Layout
 from sennit.core.torch_private import unsaved_buffers
-from sennit.core.weights import own_buffers
+from sennit.core.weights import Weight, own_buffers
 from sennit.core.world import World
 from sennit.model import traits
 from sennit.model.blueprint import Blueprint
-from sennit.model.patches import Patch, replace_forward
+from sennit.model.patches import Forward, Patch, replace_forward, wrap_forward
 from sennit.model.towers import modules_in_towers
 from sennit.options import Options
 from sennit.parallel.expert.apply import ExpertParallel
@@ -21,6 +22,7 @@ from sennit.parallel.pipeline.schedule import Scheduler
 from sennit.parallel.pipeline.stage import placeholder
 from sennit.parallel.plan import Plans
 from sennit.parallel.tensor.apply import TensorParallel
+from sennit.parallel.tensor.tables import find_ends
 from sennit.parallel.zero.apply import HeadGate, Root, Storage
 from sennit.parallel.zero.lookup import look_up
 from sennit.parallel.zero.plan import master_dtype
@@ -51,6 +53,7 @@ class Parallel:
         # A tower runs only on the ranks that have an image, so it belongs to the root, which every pass gathers.
         in_towers = modules_in_towers(model)
         dense_units = [block for block in dense_units if block not in in_towers]
+        _backward_as_with_images(model, [weight for weight in weights if weight.trainable], in_towers)
         self.root = Root(model)
         self.root.gates = nn.ModuleList(HeadGate(model.get_submodule(path)) for path in plans.zero.early_heads)
         dense_units = [*dense_units, *self.root.gates]
@@ -73,3 +76,16 @@ class Parallel:
         if plans.pipeline:
             scheduler = Scheduler(options.schedule, self.groups.along("pp"), world.device, self.experts.main_grads)
             self.pipeline = PipelineParallel(plans.pipeline, blueprint, scheduler, world)
+
+
+def _backward_as_with_images(model: nn.Module, trainable: list[Weight], in_towers: set[nn.Module]) -> None:
+    """Backward goes through every layer to a tower that learns. Ranks with only text must join its collectives."""
+    learning = {module for weight in trainable for module, _ in weight.slots}
+
+    def forward(own_forward: Forward, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # A copy, since the model may write the images into it in place.
+        return own_forward(*args, **kwargs).detach().requires_grad_().clone()
+
+    for embedding in set(find_ends(model, "get_input_embeddings")) - in_towers if learning & in_towers else ():
+        if learning.isdisjoint(embedding.modules()):
+            wrap_forward(embedding, Patch.CALLER, lambda own_forward: partial(forward, own_forward))
