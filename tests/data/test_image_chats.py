@@ -203,3 +203,15 @@ def test_train_gives_the_same_losses_on_two_ranks_and_after_a_resume(inputs, fam
     shutil.rmtree(tmp_path / "resumed/model")
     assert train("resumed", 4) == alone and "Resuming after step 2" in capsys.readouterr().out
     assert train("two", 4, "--nproc", "2", "--ep", "2") == pytest.approx(alone, rel=2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", if_installed(*FAMILIES))
+def test_adapters_train_on_images_in_a_pipeline_and_under_zero_3(inputs, family, tmp_path):
+    model_in(inputs, family)
+    losses = []
+    for number, layout in enumerate([(), ("--nproc", "2", "--pp", "2"), ("--nproc", "2", "--zero", "3", "--ep", "2")]):
+        flags, out = ("--seq-len", "400", "--steps", "3", "--lora-rank", "2", *layout), tmp_path / str(number)
+        assert main(command(inputs, out, *flags, model=family, data="chats.jsonl")) == 0
+        losses.append(column(out, "loss") + column(out, "grad_norm"))
+    assert losses[1:] == [pytest.approx(losses[0], rel=2e-4)] * 2

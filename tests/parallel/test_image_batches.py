@@ -30,14 +30,14 @@ OTHERS = [
 ]
 
 
-def in_one_process(make_model, batches):
+def in_one_process(make_model, batches, clip=None):
     model = make_model()
-    return reference.train(model, reference.sgd(model), batches, run=backward_whole)
+    return reference.train(model, reference.sgd(model), batches, clip, run=backward_whole)
 
 
 def assert_equal_to_one_process(family, ranks, frozen, options):
     make_model, batches = partial(multimodal_model, family, frozen), mixed_batches(family)
-    expected = in_one_process(make_model, batches)
+    expected = in_one_process(make_model, batches, options.get("clip"))
     assert frozen != any(gradient.any() for name, gradient in expected[0].gradients.items() if ".vis" in name)
     for steps in on_ranks(train_engine, ranks, make_model, batches, options | {"balance": "none"}):
         reference.assert_equal_steps(steps, expected)
@@ -60,14 +60,22 @@ def test_other_layouts_and_frozen_towers(family, ranks, frozen, options):
 @pytest.mark.parametrize("options", QUICK, ids=str)
 @pytest.mark.parametrize("family", if_installed("qwen3_5_moe"))
 def test_a_model_with_linear_attention(family, options):
-    assert_equal_to_one_process(family, 2, False, options)
+    # Unclipped, this model's run is chaotic: one bit of a weight moves the fourth step's gradients by 1%.
+    assert_equal_to_one_process(family, 2, False, options | {"clip": 1.0})
+
+
+def _with_causal_masks(family):
+    """The stand-in loses track of devices within vmap, with which Gemma lets an image's tokens see each other."""
+    model = multimodal_model(family)
+    model.config.text_config.use_bidirectional_attention = None
+    return model
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", QUICK[:2], ids=str)
 @pytest.mark.parametrize("family", if_installed(*FAMILIES))
 def test_the_cuda_path_in_bf16(family, options):
-    make_model, batches = partial(multimodal_model, family), mixed_batches(family)[:1]
+    make_model, batches = partial(_with_causal_masks, family), mixed_batches(family)[:1]
     options = options | {"balance": "none", "precision": "bf16"}
     results, collectives = zip(*on_ranks(train_on_stand_in, 2, make_model, batches, options), strict=True)
     assert replay(collectives) > 0
@@ -88,6 +96,13 @@ def test_a_tower_learns_under_a_frozen_language_model(family, options):
     make_model, batches = partial(_only_the_tower_learns, family), mixed_batches(family)
     steps = on_ranks(train_engine, 2, make_model, batches, options | {"balance": "none"})[0]
     reference.assert_equal_steps(steps, in_one_process(make_model, batches))
+
+
+def test_positions_with_three_axes_are_cut_by_row():
+    make_model, batch = partial(multimodal_model, FAMILIES[0]), mixed_batches(FAMILIES[0])[0]
+    batch["position_ids"] = torch.randint(20, (3, *batch["input_ids"].shape))
+    steps = on_ranks(train_engine, 2, make_model, [batch], {"balance": "none"})[0]
+    reference.assert_equal_steps(steps, in_one_process(make_model, [batch]))
 
 
 def _with_own_rows(family, sizes):

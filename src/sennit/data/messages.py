@@ -35,7 +35,7 @@ def _message(given: Message, where: str, notes: Notes) -> Message:
         raise DataError(f"{where} has the role {str(role)[:40]!r}. Use one of {', '.join(ROLES)}.")
     if content is None and "tool_calls" not in message and given.get("content") != []:
         raise DataError(f"{where} has no content. Give it some, or remove the message.")
-    parts = content if isinstance(content, list) else [None]
+    parts: list[Any] = content if isinstance(content, list) else [None]
     # Under the older rules a tool's parts were written out as JSON.
     images = [] if notes.lenient else [source_in(part, where) for part in parts if is_image_part(part)]
     if images and known_role == "assistant":

@@ -61,7 +61,7 @@ class Images:
         """How many entries of each part each row has. None for a form that has one for each row anyway."""
         if not all(isinstance(value, Tensor) and value.ndim for value in given.values()):
             return None
-        pixels, grid, is_image = given["pixel_values"], given.get("image_grid_thw"), ids == self._token
+        pixels, grid, is_image = given["pixel_values"], given.get("image_grid_thw"), ids.eq(self._config.image_token_id)
         edges = F.pad(is_image.int(), (1, 1)).diff()  # [rows, length + 1]
         runs = (edges == -1).nonzero()[:, 1] - (edges == 1).nonzero()[:, 1]
         count, per_row, tokens = len(pixels if grid is None else grid), (edges == 1).sum(1), is_image.sum(1)
