@@ -18,8 +18,7 @@ import sennit
 from families import tiny_model
 from harness import on_ranks
 from sennit.train.demo import write_untrained_model
-from sennit.train.model import open_tokenizer
-from sennit.train.settings import Settings
+from sennit.train.target import open_target
 
 NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
 
@@ -76,7 +75,7 @@ def open_everywhere(commits, folder, shares_cache, torchrun_port):
         os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(torchrun_port))
     model = open_before_any_group() if torchrun_port else sennit.open_model(NAME)
     assert model.config.initializer_range == 0.1
-    assert "pushed later" not in open_tokenizer(Settings(NAME, "data", out=folder), model).get_vocab()
+    assert "pushed later" not in open_target(model, NAME, None, False, None, 8).tokenizer.get_vocab()
     loaded = sennit.parallelize(model, reference.sgd(model), ep=2).full_parameters()
     torch.testing.assert_close(loaded, dict(tiny_model("mixtral").named_parameters()), rtol=0, atol=0)
 

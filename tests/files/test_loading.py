@@ -15,7 +15,7 @@ from families import CLASSES, MOE, awkward_batches, ragged_batch, tiny_config, t
 from harness import on_ranks
 from parity import record
 from sennit.errors import ModelError, OptionError, StorageError
-from sennit.files.reading import Entry
+from sennit.files.entries import Entry
 
 # The type in the files, the largest file, and whether the head is tied.
 SAVINGS = {"plain": (torch.float32, "1GB", False), "sharded-bf16-tied": (torch.bfloat16, "8KB", True)}
@@ -74,9 +74,9 @@ def test_open_train_and_export(family, saving, tmp_path):
 
 
 def experts_read(source, ep):
-    keys, mapped = [], Entry.mapped
+    keys, read = [], Entry.read
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Entry, "mapped", lambda entry: keys.append(entry.key) or mapped(entry))
+        patch.setattr(Entry, "read", lambda entry, *rows: keys.append(entry.key) or read(entry, *rows))
         model = sennit.open_model(source)
         assert not keys
         assert all(parameter.is_meta for parameter in model.parameters())

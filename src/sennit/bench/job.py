@@ -35,8 +35,6 @@ def join() -> World:
 
 def config_of(settings: BenchSettings) -> Any:
     config = read_config(settings.model, settings.trust_remote_code, {"revision": settings.revision})
-    # No weight is read, so it does not matter how the files pack them.
-    vars(config).pop("quantization_config", None)
     config = with_overrides(config, parse_overrides(settings.override))
     return config if settings.layers is None else with_first_layers(config, settings.layers)
 

@@ -61,8 +61,6 @@ def data(
     from sennit.train.target import open_target
 
     config = read_config(model, trust_remote_code, {"revision": revision})
-    # No weight is read, so it does not matter how the files pack them.
-    vars(config).pop("quantization_config", None)
     opened = open_model(config, trust_remote_code=trust_remote_code, attn_implementation=attn_implementation)
     require_trainable(opened, model, seq_len)
     with suppress(OSError):

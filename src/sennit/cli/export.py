@@ -1,7 +1,6 @@
 """`sennit export`."""
 
 import os
-import shutil
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +12,7 @@ def export(
     checkpoint: Path,
     out: Path,
     *,
-    dtype: Literal["fp32", "bf16", "fp16"] = "fp32",
+    dtype: Literal["fp32", "bf16", "fp16", "source"] = "fp32",
     overwrite: bool = False,
     merge: bool = False,
     trust_remote_code: bool = False,
@@ -27,7 +26,7 @@ def export(
     out
         The folder to write. A run's tokenizer is copied there too.
     dtype
-        The type of the exported weights.
+        The type of the exported weights. source is each tensor's type in the model's files.
     overwrite
         Replace the model that the folder holds.
     merge
@@ -42,10 +41,11 @@ def export(
     runs = (RunFolder(path) for path in (checkpoint, *checkpoint.resolve().parents[:2]))
     run = next((run for run in runs if run.options.exists()), None)
     source = run.checkpoints if run and run.path == checkpoint else checkpoint
+    had_tokenizer = (out / "tokenizer_config.json").exists()
     export_checkpoint(source, out, dtype, overwrite=overwrite, merge=merge, trust_remote_code=trust_remote_code)
     if run and run.tokenizer.exists():
         try:
-            shutil.copytree(run.tokenizer, out, dirs_exist_ok=True)
+            run.copy_tokenizer(out, replace=had_tokenizer)
         except OSError as error:
             raise StorageError(f"Cannot copy the tokenizer to {out}: {error}.") from None
     print(f"The model is in {out}.")

@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from typing import Literal
 
+from sennit.errors import ModelError
 from sennit.options import Options, require_count
 from sennit.plan.workload import Speeds, Workload, parse_bytes
 from sennit.train.settings import parse_overrides
@@ -86,6 +87,7 @@ def plan(
     overrides = parse_overrides(override)
 
     from sennit.files.opening import read_config
+    from sennit.files.quantized import format_of
     from sennit.model.building import build_model, stored_dtype, with_overrides
     from sennit.model.lora import add_lora
     from sennit.plan.anatomy import Anatomy
@@ -94,8 +96,14 @@ def plan(
     from sennit.train.model import require_trainable
 
     config = read_config(model, trust_remote_code, {"revision": revision})
-    if vars(config).pop("quantization_config", None):
-        print("Quantized weights cannot be trained, so this plan is for a 16-bit copy.", file=sys.stderr)
+    try:
+        if packing := format_of(config.to_dict(), model):
+            print(
+                f"The {packing.name} weights are unpacked as they are read, so this plan is for 16 bits.",
+                file=sys.stderr,
+            )
+    except ModelError as error:
+        print(f"{error} This plan is for a 16-bit copy.", file=sys.stderr)
     skeleton = build_model(with_overrides(config, overrides), trust_remote_code, {})
     longest = getattr(skeleton.config.get_text_config(), "max_position_embeddings", None) or LENGTH
     task = replace(task, seq_len=seq_len or min(LENGTH, longest))

@@ -17,6 +17,7 @@ from sennit.errors import DataError, LayoutError, OptionError
 from sennit.files.checkpoint.saver import Saver
 from sennit.files.export import Contents, export_model
 from sennit.files.gather import Gatherer, gather_everywhere, masters
+from sennit.model.origin import opened_from
 from sennit.objective.batch import Batch, Share, padding_mask
 from sennit.objective.objective import Tally
 from sennit.objective.routing import Routing
@@ -201,11 +202,13 @@ class Engine:
     ) -> None:
         """Writes safetensors files, and the config of a transformers model. The default type is fp32.
 
+        "source" keeps each tensor's type. An opened model's other files, and tensors that do not train, are copied.
         Of a PeftModel it writes the adapter or, with `merge`, the model with the adapter added to its weights.
         """
         blueprint, world = self._step.blueprint, self._step.world
         gatherer = Gatherer(blueprint.weights, masters(blueprint.weights), world)
         contents = Contents(blueprint.skeleton, blueprint.weights, gatherer.fetch, blueprint.adapter, gatherer.owners)
+        contents = contents._replace(source=opened_from(blueprint.skeleton))
         export_model(contents, world, Path(folder), dtype, overwrite, merge)
 
     def _refuse_step_by_hand(self, *_: Any) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import tempfile
 from collections import Counter
@@ -20,14 +21,18 @@ from sennit.core.world import World
 from sennit.errors import ModelError, OptionError
 from sennit.files.checkpoint.state import newest_state
 from sennit.files.checkpoint.tensors import Part, PartReader
+from sennit.files.form import FileForm
 from sennit.files.gather import Fetch, Piece, whole_dtype
 from sennit.files.opening import read_config
 from sennit.files.shards import Shard, plan_shards
+from sennit.files.source import Source
 from sennit.files.writers import ADAPTER_FILE, AdapterWriter, ModelWriter, Writer
 from sennit.model.adapted import factor_names
 from sennit.model.adapter import Adapter
 from sennit.model.building import build_model
+from sennit.model.origin import opened_from
 
+log = logging.getLogger("sennit")
 WEIGHT = "weights/{}"
 """A weight's key in a checkpoint."""
 
@@ -40,6 +45,8 @@ class Contents(NamedTuple):
     adapter: Adapter | None = None
     owners: Callable[[Piece], Counter[int]] = lambda _: Counter()
     """How many of a piece's elements each rank owns."""
+    source: Source | None = None
+    """What the model was opened from."""
 
 
 def export_model(
@@ -51,16 +58,20 @@ def export_model(
     merge: bool = False,
 ) -> None:
     """A collective. A model with an adapter gives that alone, unless it is to be merged."""
-    (skeleton, weights, fetch, adapter, owners), dtype = contents, _export_dtype(dtype)
+    (skeleton, weights, fetch, adapter, owners, source), asked = contents, _export_dtype(dtype)
     if adapter and merge:
         weights, fetch = _merging(adapter, weights, fetch)
         adapter = None
-    pieces = [Piece(weight, _type_in_file(weight, dtype)) for weight in weights]
+    pieces = [Piece(weight, _type_in_file(weight, asked)) for weight in weights]
+    usual = asked or _usual_type(pieces)
     if adapter:
         saved = [piece for piece in pieces if piece.weight.name in adapter.saved]
-        writer: Writer = AdapterWriter(folder, dtype, world, {ADAPTER_FILE: saved}, adapter)
+        writer: Writer = AdapterWriter(folder, usual, world, {ADAPTER_FILE: saved}, adapter)
     else:
-        writer = ModelWriter(folder, dtype, world, plan_shards(skeleton, pieces), skeleton)
+        with world.together():
+            form = FileForm(skeleton, source)
+            shards, carried = plan_shards(form, pieces)
+        writer = ModelWriter(folder, usual, world, shards, form, carried)
     ranks = writer.start(overwrite)
     try:
         queues = _assign(writer.shards, ranks, owners)
@@ -79,7 +90,16 @@ def export_model(
         writer.discard()
 
 
-def _type_in_file(weight: Weight, dtype: torch.dtype) -> torch.dtype:
+def _usual_type(pieces: Sequence[Piece]) -> torch.dtype:
+    elements = Counter[torch.dtype]()
+    for piece in pieces:
+        elements[piece.dtype] += piece.weight.shape.numel() * piece.dtype.is_floating_point
+    return max(elements, key=elements.__getitem__)
+
+
+def _type_in_file(weight: Weight, dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is None:
+        return weight.dtype
     # Buffers, such as a router's selection bias, are kept in fp32.
     may_round = weight.is_parameter and weight.dtype.is_floating_point and not weight.keep_in_fp32
     return dtype if may_round else whole_dtype(weight)
@@ -105,6 +125,7 @@ def describe_model(skeleton: Any, weights: Sequence[Weight], adapter: Adapter | 
         {
             "names": weight.names,
             "shape": list(weight.shape),
+            "dtype": str(weight.dtype).removeprefix("torch."),
             "may_round": weight.is_parameter and not weight.keep_in_fp32,
         }
         for weight in weights
@@ -113,8 +134,9 @@ def describe_model(skeleton: Any, weights: Sequence[Weight], adapter: Adapter | 
     if not isinstance(skeleton, PreTrainedModel):
         return description
     config = json.loads(skeleton.config.to_json_string()) | {"architectures": [type(skeleton).__name__]}
+    source = opened_from(skeleton)
     generation = json.loads(skeleton.generation_config.to_json_string()) if skeleton.can_generate() else None
-    return description | {"config": config, "generation_config": generation}
+    return description | {"config": config, "generation_config": generation, "source": source and source.address()}
 
 
 def export_checkpoint(
@@ -133,7 +155,10 @@ def export_checkpoint(
     for record in state["model"]["weights"]:
         names, shape = record["names"], torch.Size(record["shape"])
         stored = reader.stored.get(WEIGHT.format(names[0]), torch.empty(0))
-        weights.append(Weight(names, [], shape, stored.dtype, record["may_round"], False, Region.whole(shape)))
+        if dtype == "source" and "dtype" not in record:
+            raise OptionError(f"{path} is too old to know its source's types. Use bf16 or fp32, or resume it once.")
+        came_in = getattr(torch, record["dtype"]) if "dtype" in record else stored.dtype
+        weights.append(Weight(names, [], shape, came_in, record["may_round"], False, Region.whole(shape)))
 
     def fetch(piece: Piece, _rank: int) -> torch.Tensor:
         value = torch.empty(piece.region.shape, dtype=piece.dtype)
@@ -142,7 +167,21 @@ def export_checkpoint(
 
     adapter = state["model"].get("adapter")
     contents = Contents(_rebuild(state["model"], trust_remote_code), weights, fetch, adapter and Adapter(**adapter))
-    export_model(contents, world, Path(out), dtype, overwrite, merge)
+    source = None if adapter and not merge else _reopen(state["model"].get("source"))
+    export_model(contents._replace(source=source), world, Path(out), dtype, overwrite, merge)
+
+
+def _reopen(address: Mapping[str, Any] | None) -> Source | None:
+    """It downloads no weights."""
+    try:
+        return None if address is None else Source.open(address["name"], address["hub"] | {"local_files_only": True})
+    except ModelError:
+        log.warning(
+            "The checkpoint's model came from %s, which is not here. So the export lacks its other files and any "
+            "tensors that do not train, and has transformers' names and stacking.",
+            address and address["name"],
+        )
+        return None
 
 
 def _rebuild(description: Mapping[str, Any], trust_remote_code: bool) -> Any:
@@ -156,11 +195,14 @@ def _rebuild(description: Mapping[str, Any], trust_remote_code: bool) -> Any:
     return skeleton
 
 
-def _export_dtype(dtype: torch.dtype | str | None) -> torch.dtype:
+def _export_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    """None for each tensor's own."""
+    if dtype == "source":
+        return None
     for name, known in DTYPES.items():
         if dtype in (name, known, str(known).removeprefix("torch."), None):
             return known
-    raise OptionError(f"dtype={dtype!r} is not a choice. Use torch.float32, torch.bfloat16 or torch.float16.")
+    raise OptionError(f"dtype={dtype!r} is not a choice. Use torch.float32, torch.bfloat16, torch.float16 or 'source'.")
 
 
 def _merging(adapter: Adapter, weights: Sequence[Weight], fetch: Fetch) -> tuple[list[Weight], Fetch]:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from sennit.core.weights import list_weights, skeleton_of
 from sennit.errors import ModelError
 from sennit.files.hub import download_lock, pin_commit
 from sennit.files.reading import WeightFiles
+from sennit.files.source import Source
 from sennit.model.building import build_model, stored_dtype, with_overrides
-from sennit.model.origin import Origin
+from sennit.model.origin import Origin, find_origins
+from sennit.model.resizing import resize_token_embeddings
 from sennit.model.seeding import SeededWeights, initialise_buffers
 from sennit.options import require_count
 
@@ -49,23 +52,46 @@ def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **
     if commit := None if name is None else pin_commit(name, hub):
         hub["revision"] = commit
     config = keywords.pop("config", None) or (model if name is None else read_config(name, trust_remote_code, hub))
+    source = None if name is None else Source.open(name, hub)
     opened = build_model(with_overrides(config, keywords), trust_remote_code, implementations)
     initialise_buffers(opened, seed)
     skeleton = skeleton_of(opened)
     files = None
     if name is not None:
-        files = WeightFiles.find(name, skeleton, hub)
+        files = WeightFiles(source.entries, skeleton) if source and source.entries else None
         if opened.can_generate():
             with download_lock(name, hub), contextlib.suppress(OSError):
                 opened.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
     if files is not None:
         _check_complete(opened, files, str(name))
-    origin = Origin(opened, files, SeededWeights(skeleton, seed), stored_dtype(config), commit)
+    elif name is not None:
+        log.warning("%s has no weights, so the model starts from random ones, of seed %d.", name, seed)
+    origin = Origin(opened, files, SeededWeights(skeleton, seed), stored_dtype(config), commit, source)
     for module in opened.modules():
         if isinstance(module, transformers.PreTrainedModel):
             module._sennit_origin = origin
     opened.register_load_state_dict_pre_hook(_make_room_for)
+    vars(opened)["resize_token_embeddings"] = partial(resize_token_embeddings, opened)
     return opened.train()
+
+
+def grow_vocabulary(model: Any, size: int) -> None:
+    if size > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(size)
+
+
+def describe_files(model: Any) -> str:
+    """What a user should know of where an opened model's weights come from. It is empty if all is plain."""
+    origin = find_origins(model)[model][0]
+    if origin.files is None:
+        return "It has no weights, and starts from random ones."
+    packing, unused = origin.opened_from and origin.opened_from.packing, origin.files.unused
+    said = [f"Its {packing.name} weights are unpacked as they are read."] if packing else []
+    if unused:
+        said.append(
+            f"Tensors in its files that it does not use, and that do not train: {len(unused):,}, such as {unused[0]}."
+        )
+    return " ".join(said)
 
 
 def _make_room_for(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

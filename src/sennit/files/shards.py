@@ -1,14 +1,15 @@
 """Divides an export into files that are small enough for one rank's memory, and the same in every layout."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
+from sennit.files.entries import TYPES, Entry
+from sennit.files.form import FileForm
 from sennit.files.gather import Piece
 
 SHARD_BYTES = 2 << 30
@@ -17,34 +18,36 @@ Shard = list[Piece]
 Shapes = dict[str, torch.Size]
 
 
-def plan_shards(skeleton: Any, weights: Sequence[Piece]) -> dict[str, Shard]:
-    """By the file's name: a file for each layer, or several for a large one."""
+def plan_shards(form: FileForm, weights: Sequence[Piece]) -> tuple[dict[str, Shard], dict[str, list[Entry]]]:
+    """By the file's name: a file for each layer, or several for a large one. Then those of the carried tensors."""
     layers: dict[str, Shard] = {}
     for piece in weights:
         numbered = re.match(r".*?(^|\.)\d+\.", piece.weight.name)
         layers.setdefault(numbered[0] if numbered else piece.weight.name.rpartition(".")[0], []).append(piece)
-    shards = [shard for layer in layers.values() for shard in _divide(skeleton, layer)]
-    return {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
+    shards: list[Any] = [shard for layer in layers.values() for shard in _divide(form, layer)]
+    own, size = len(shards), SHARD_BYTES
+    for entry in form.carried:
+        nbytes = math.prod(entry.shape) * TYPES[entry.dtype].itemsize
+        if (size := size + nbytes) > SHARD_BYTES or len(shards) == own:
+            shards.append([])
+            size = nbytes
+        shards[-1].append(entry)
+    named = [(f"model-{n:05}-of-{len(shards):05}.safetensors", shard) for n, shard in enumerate(shards, 1)]
+    return dict(named[:own]), dict(named[own:])
 
 
-def in_file_form(skeleton: Any, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Named and stacked as the family's own files are."""
+def in_file_form(form: FileForm, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Named and stacked as the source's files are."""
     wholes = {piece: value for piece, value in values.items() if piece.rows is None}
-    tensors = _convert(skeleton, wholes)
+    tensors = _convert(form, wholes)
     for piece, value in values.items():
         if piece.rows is not None:
-            tensors |= {
-                _renumber(name, piece.rows.start): it for name, it in _convert(skeleton, {piece: value}).items()
-            }
+            tensors |= {_renumber(name, piece.rows.start): it for name, it in _convert(form, {piece: value}).items()}
     return tensors
 
 
-def _convert(skeleton: Any, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
-    is_stock = isinstance(skeleton, PreTrainedModel)
-    tied, tensors = skeleton.all_tied_weights_keys if is_stock else {}, dict[str, torch.Tensor]()
-    for (weight, _, _), value in values.items():
-        tensors |= dict.fromkeys([name for name in weight.names if name not in tied] or [weight.name], value)
-    return revert_weight_conversion(skeleton, tensors) if is_stock else tensors
+def _convert(form: FileForm, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return form.tensors({piece.weight: value for piece, value in values.items()})
 
 
 def _renumber(name: str, first: int) -> str:
@@ -52,11 +55,11 @@ def _renumber(name: str, first: int) -> str:
     return re.sub(r"^(.*\.)(\d+)(?=\.|$)", lambda found: f"{found[1]}{int(found[2]) + first}", name)
 
 
-def _divide(skeleton: Any, layer: Shard) -> list[Shard]:
+def _divide(form: FileForm, layer: Shard) -> list[Shard]:
     if _nbytes(layer) <= SHARD_BYTES:
         return [layer]
     # Some families' files join several weights in one tensor. Those weights do not convert alone, and stay together.
-    expected, alone = _shapes_in_file(skeleton, layer), {piece: _shapes_in_file(skeleton, [piece]) for piece in layer}
+    expected, alone = _shapes_in_file(form, layer), {piece: _shapes_in_file(form, [piece]) for piece in layer}
     uses = Counter(name for shapes in alone.values() for name in shapes)
     separate = {
         piece: shapes
@@ -64,18 +67,18 @@ def _divide(skeleton: Any, layer: Shard) -> list[Shard]:
         if shapes and all(uses[name] == 1 and expected.get(name) == shape for name, shape in shapes.items())
     }
     shards = [[piece for piece in layer if piece not in separate]]
-    for piece in (each for whole, shapes in separate.items() for each in _cut_stack(skeleton, whole, shapes)):
+    for piece in (each for whole, shapes in separate.items() for each in _cut_stack(form, whole, shapes)):
         if shards[-1] and _nbytes([*shards[-1], piece]) > SHARD_BYTES:
             shards.append([])
         shards[-1].append(piece)
     return shards
 
 
-def _cut_stack(skeleton: Any, whole: Piece, shapes: Shapes) -> Iterator[Piece]:
+def _cut_stack(form: FileForm, whole: Piece, shapes: Shapes) -> Iterator[Piece]:
     """Into runs of experts, if the files store those one by one. A tensor of the files cannot be cut."""
     if whole.nbytes > SHARD_BYTES and len(whole.weight.shape) == 3:
         experts, first = range(whole.weight.shape[0]), whole._replace(rows=range(1))
-        one = _shapes_in_file(skeleton, [first])
+        one = _shapes_in_file(form, [first])
         if shapes == {_renumber(name, expert): shape for expert in experts for name, shape in one.items()}:
             # A power of two, so that a run is more often all one rank's.
             length = 1 << max(0, (SHARD_BYTES // first.nbytes).bit_length() - 1)
@@ -84,10 +87,10 @@ def _cut_stack(skeleton: Any, whole: Piece, shapes: Shapes) -> Iterator[Piece]:
     yield whole
 
 
-def _shapes_in_file(skeleton: Any, pieces: Shard) -> Shapes:
+def _shapes_in_file(form: FileForm, pieces: Shard) -> Shapes:
     """Empty if the pieces cannot be converted without others."""
     try:
-        made = _convert(skeleton, {piece: torch.empty(piece.region.shape, device="meta") for piece in pieces})
+        made = _convert(form, {piece: torch.empty(piece.region.shape, device="meta") for piece in pieces})
     except Exception:  # Each of transformers' conversions fails in its own way.
         return {}
     return {name: tensor.shape for name, tensor in made.items()}

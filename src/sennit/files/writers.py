@@ -1,6 +1,5 @@
 """Writes the files of an exported model or adapter."""
 
-import copy
 import json
 import os
 import re
@@ -9,7 +8,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from safetensors import SafetensorError
@@ -19,8 +18,9 @@ from transformers import PreTrainedModel
 from sennit.core.progress import note_file_progress
 from sennit.core.world import World
 from sennit.errors import StorageError
+from sennit.files.entries import INDEX, SINGLE, TYPES, Entry
+from sennit.files.form import FileForm
 from sennit.files.gather import Piece
-from sennit.files.reading import INDEX, SINGLE
 from sennit.files.shards import Shard, in_file_form
 from sennit.model.adapter import Adapter
 
@@ -61,7 +61,9 @@ class Writer:
         return [rank for rank, sees in enumerate(sees_draft) if sees or rank == 0]
 
     def write(self, file: str, values: Mapping[Piece, torch.Tensor]) -> None:
-        tensors = self._in_file_form(values)
+        self._save(file, self._in_file_form(values))
+
+    def _save(self, file: str, tensors: Mapping[str, torch.Tensor]) -> None:
         try:
             # safetensors refuses views that overlap or are strided.
             separate = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
@@ -76,7 +78,11 @@ class Writer:
         written = self.world.gather_dicts(self._written)
         with self.world.together():
             if self.world.rank == 0:
-                self._publish({file: written[file] for file in self.shards})
+                self._publish({file: written[file] for file in self.shards} | self._carry_over())
+
+    def _carry_over(self) -> dict[str, dict[str, int]]:
+        """Writes what comes from the source unchanged. Returns its files of tensors."""
+        return {}
 
     def discard(self) -> None:
         if self.world.rank == 0:
@@ -86,14 +92,16 @@ class Writer:
         # Without this file, a half-replaced model cannot be loaded by mistake.
         last = self._describe(written)
         # By name, because a shared disk's listing may lag. A file that is missing shows before anything is replaced.
-        files = sorted({*self._draft.iterdir(), *(self._draft / file for file in written)}, key=last.__eq__)
+        found = (path for path in self._draft.rglob("*") if not path.is_dir())
+        files = sorted({*found, *(self._draft / file for file in written)}, key=last.__eq__)
         for path in files:
             shutil.copymode(last, path)
         for path in sorted(self._earlier, key=lambda path: path.name not in (last.name, SINGLE)):
             path.unlink()
             note_file_progress()
         for path in files:
-            os.replace(path, self.folder / path.name)
+            (target := self.folder / path.relative_to(self._draft)).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(path, target)
             note_file_progress()
 
     def _in_file_form(self, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -109,21 +117,27 @@ class ModelWriter(Writer):
     # transformers would put an adapter that was left in the folder on top of the model.
     replaces = rf"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{ADAPTER_FILES}"
 
-    skeleton: Any
+    form: FileForm
+    carried: dict[str, list[Entry]]
 
     def _in_file_form(self, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return in_file_form(self.skeleton, values)
+        return in_file_form(self.form, values)
+
+    def _carry_over(self) -> dict[str, dict[str, int]]:
+        for file, entries in self.carried.items():
+            self._save(file, {entry.key: entry.read().to(TYPES[entry.dtype]) for entry in entries})
+        if self.form.source:
+            self.form.source.copy_side_files(self._draft, self.folder)
+        return {file: self._written[file] for file in self.carried}
 
     def _describe(self, written: Mapping[str, Mapping[str, int]]) -> Path:
         draft, total = self._draft, sum(sum(sizes.values()) for sizes in written.values())
         files = {name: file for file, sizes in written.items() for name in sizes}
         (draft / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
-        if isinstance(self.skeleton, PreTrainedModel):
-            config = copy.deepcopy(self.skeleton.config)
-            config.architectures, config.dtype = [type(self.skeleton).__name__], self.dtype
-            config.save_pretrained(draft)
-            if self.skeleton.can_generate():
-                self.skeleton.generation_config.to_json_file(draft / "generation_config.json")
+        if isinstance(skeleton := self.form.skeleton, PreTrainedModel):
+            self.form.config(self.dtype).save_pretrained(draft)
+            if skeleton.can_generate():
+                skeleton.generation_config.to_json_file(draft / "generation_config.json")
         return draft / INDEX
 
 

@@ -1,7 +1,6 @@
 """Builds a stock transformers model from a config."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,20 +15,48 @@ def stored_dtype(config: Any) -> torch.dtype:
     return config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
 
 
+def config_levels(config: Any, path: str = "") -> dict[str, Any]:
+    """By path: the config itself, and those inside it, such as `text_config`."""
+    levels = {path: config}
+    for name in config.sub_configs:
+        if isinstance(inner := getattr(config, name, None), transformers.PreTrainedConfig):
+            levels |= config_levels(inner, f"{path}{name}.")
+    return levels
+
+
 def with_overrides(config: Any, overrides: dict[str, Any]) -> Any:
+    """A copy, for plain weights however the files pack them.
+
+    A key may be a path, such as `text_config.attention_dropout`. One that only the text's config has goes there.
+    """
     config = copy.deepcopy(config)
-    if getattr(config, "quantization_config", None):
-        raise ModelError(
-            f"{Path(config.name_or_path, 'config.json')} has a quantization_config, and quantized weights cannot be "
-            "trained. Use a bf16 or fp32 copy of the model."
-        )
-    unknown = [key for key in overrides if not hasattr(config, key)]
-    refuse_unknown(unknown, config.to_dict(), f"key in a {type(config).__name__} called")
+    for level in config_levels(config).values():
+        vars(level).pop("quantization_config", None)
+    for key, value in overrides.items():
+        text = config.get_text_config()
+        is_texts = text is not config and key.partition(".")[0] in text.to_dict().keys() - config.to_dict().keys()
+        _override(text if is_texts else config, key, value)
+    return config
+
+
+def _override(holder: Any, key: str, value: Any) -> None:
+    name, _, rest = key.partition(".")
+    if isinstance(holder, dict):
+        return _override(holder[name], rest, value) if rest and name in holder else holder.update({key: value})
+    if not isinstance(holder, transformers.PreTrainedConfig):
+        raise OptionError(f"The override of {key} goes into {holder!r}, which has no keys. Give it a whole value.")
+    if not hasattr(holder, name):
+        refuse_unknown([name], holder.to_dict(), f"key in a {type(holder).__name__} called")
+    if rest:
+        return _override(getattr(holder, name), rest, value)
+    if isinstance(value, dict) and isinstance(inner := getattr(holder, name), transformers.PreTrainedConfig):
+        for each in value.items():
+            _override(inner, *each)
+        return None
     try:
-        config.update(overrides)
+        return holder.update({name: value})
     except Exception as error:  # The config's validators have exception types of their own.
         raise OptionError(f"The config refuses an override: {' '.join(str(error).split())}") from None
-    return config
 
 
 def build_model(config: Any, trust_remote_code: bool, implementations: dict[str, Any], device: str = "meta") -> Any:

@@ -124,9 +124,20 @@ class RunFolder:
 
     def finish_export(self, label: Mapping[str, Any]) -> None:
         """Makes the draft the run's model. The label tells a later start that there is nothing left to do."""
-        shutil.copytree(self.tokenizer, self.draft, dirs_exist_ok=True)
+        self.copy_tokenizer(self.draft)
         (self.draft / "sennit.json").write_text(json.dumps(label))
         self._adopt_draft(self.model)
+
+    def copy_tokenizer(self, export: Path, replace: bool = False) -> None:
+        """Unless the run has changed the tokenizer, the source's own files stay: more programs can read those."""
+        options = self.stored_options()
+        if replace or options.get("chat_template") or options.get("add_token") or not any(export.glob("tokenizer*")):
+            shutil.copytree(self.tokenizer, export, dirs_exist_ok=True)
+        elif (stops := self.tokenizer / "generation_config.json").exists():
+            shutil.copy(stops, export)
+        if options.get("chat_template"):
+            # A processor would take this older file's template in place of the run's.
+            (export / "chat_template.json").unlink(missing_ok=True)
 
     def has_export(self, label: Mapping[str, Any]) -> bool:
         file = self.model / "sennit.json"

@@ -66,7 +66,7 @@ class Settings:
     """KEY=VALUE to change in the model's config. The value is JSON or plain text. Repeat the flag for more."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
-    export_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    export_dtype: Literal["fp32", "bf16", "fp16", "source"] = "fp32"
     """The type of the exported weights. The 16-bit types take half the space, but round small updates away."""
     eval_every: int | None = None
     """Steps between measurements of the held-out loss. It is always measured at the start and at the end."""
@@ -122,7 +122,7 @@ def parse_overrides(items: Sequence[str]) -> dict[str, Any]:
     overrides = {}
     for item in items:
         key, equals, text = item.partition("=")
-        if not (equals and key.isidentifier()):
+        if not (equals and all(map(str.isidentifier, key.split(".")))):
             raise OptionError(f"override={item!r} must be KEY=VALUE, such as attention_dropout=0.1.")
         if key in ("seed", "revision", "attn_implementation", "trust_remote_code"):
             raise OptionError(f"{key} is not a key of the config. Use --{key.replace('_', '-')}.")

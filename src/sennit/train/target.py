@@ -13,12 +13,15 @@ from sennit.data.separation import can_separate_documents
 from sennit.errors import ModelError, OptionError
 from sennit.files.opening import has_vocabulary
 from sennit.train.processor import open_processor
+from sennit.model.origin import find_origins
 
 
 def open_target(
     model: Any, name: str, revision: str | None, trust_remote_code: bool, template: Path | None, seq_len: int
 ) -> Target:
-    """`name` is the folder or the Hub model that has the tokenizer."""
+    """`name` is the folder or the Hub model that has the tokenizer. It is read at the commit that `model` came from."""
+    origin, _ = find_origins(model)[model]
+    revision = origin.commit if origin.commit and origin.opened_from.name == name else revision
     tokenizer, stops = (
         _open_tokenizer(name, revision, trust_remote_code, template),
         model.generation_config.eos_token_id,

@@ -18,13 +18,14 @@ from sennit.core.launch import run_ranks
 from sennit.core.layout import Layout
 from sennit.errors import DataError, ModelError, OptionError
 from sennit.files.opening import open_model, read_config
+from sennit.files.quantized import format_of
 from sennit.model.building import with_overrides
 from sennit.model.shrink import seeded_model, shrink
 from sennit.model.traits import inner_stock_models
 from sennit.objective.batch import Batch, count_rows
 from sennit.options import AXES, Options
 from sennit.verification.compare import Trial, run_trial
-from sennit.verification.samples import ragged_batch, stock_model
+from sennit.verification.samples import ragged_batch, stock_model, unpacked_model
 from sennit.verification.verdict import Verdict
 
 HOOKS = ("loss_fn", "count_fn", "tp_plan", "example")
@@ -62,13 +63,14 @@ def verify(
         hub: dict[str, Any] = {"revision": revision} if revision else {}
         is_config = isinstance(model, transformers.PreTrainedConfig)
         config = model if is_config else read_config(os.fspath(model), trust_remote_code, hub)
+        is_packed = format_of(config.to_dict(), config.name_or_path or "The model") is not None
         config = with_overrides(config, dict(overrides or {}))
         if full and is_config:
             raise OptionError("full=True needs weights. Pass the model's Hub name or folder, and not its config.")
         if full:
             hub["trust_remote_code"] = trust_remote_code
             what, make_model = f"{model}, with its real weights", partial(open_model, model, config=config, **hub)
-            make_unmodified = partial(stock_model, os.fspath(model), config, hub)
+            make_unmodified = partial(unpacked_model if is_packed else stock_model, os.fspath(model), config, hub)
         else:
             layers = sum(settings.cut or [settings.stages])
             config = shrink(config, ep=layout.ep, tp=layout.tp, layers=layers, trust_remote_code=trust_remote_code)

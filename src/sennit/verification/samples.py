@@ -12,6 +12,9 @@ import transformers
 from torch import nn
 
 from sennit.core.torch_private import Dropout, tree_map_only
+from sennit.core.weights import list_weights
+from sennit.files.opening import open_model
+from sennit.model.origin import find_origins
 from sennit.model.shrink import PLAIN_EXPERTS
 from sennit.model.structure import find_experts
 from sennit.moe.routers import Router
@@ -46,6 +49,19 @@ def stock_model(name: str, config: Any, keywords: dict[str, Any]) -> nn.Module:
     """Loaded by transformers itself, so that the check covers Sennit's own reading of the files."""
     kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
     return kind.from_pretrained(name, config=config, dtype=torch.float32, **PLAIN_EXPERTS, **keywords).train()
+
+
+@torch.no_grad()
+def unpacked_model(name: str, config: Any, keywords: dict[str, Any]) -> nn.Module:
+    """The stock model with a quantized one's values. Sennit unpacks them, since transformers misreads some."""
+    model = open_model(name, config=config, **PLAIN_EXPERTS, **keywords)
+    origin = find_origins(model)[model][0]
+    for weight in list_weights(model):
+        origin.source(weight.name).read(
+            weight.name, weight.region, values := torch.empty(weight.shape, dtype=weight.dtype)
+        )
+        weight.install(values)
+    return model
 
 
 def without_randomness(model: nn.Module) -> nn.Module:

@@ -1,0 +1,138 @@
+"""Reads the quantized formats that models ship in. A packed tensor and its scales become one entry of plain values."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sennit.errors import ModelError
+from sennit.files.entries import Entry
+
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+FOR_ACTIVATIONS = re.compile(r"[._](input_scale|activation_scale|[kv]_scale|kv_scale)$")
+"""Scales that only a quantized kernel has a use for."""
+
+
+@dataclass(frozen=True)
+class Packed(Entry):
+    """Its values are read exactly, in fp32. Where it needs a type of its own, that is bf16."""
+
+    unpack: Callable[[range], Tensor]
+
+    def read(self, rows: range | None = None) -> Tensor:
+        return self.unpack(range(self.shape[0]) if rows is None else rows)
+
+
+class Format(NamedTuple):
+    name: str
+    join: Callable[[Entry, Callable[..., Entry]], Packed | None]
+    """Gets an entry, and a function that takes the entry of another key away. None if it is no packed tensor."""
+
+
+def format_of(config: Mapping[str, Any], where: str) -> Format | None:
+    """`config` is a config as a dict. Refuses a format that cannot be read."""
+    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not settings:
+        return None
+    method = str(settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed format"))
+    if method == "mxfp4":
+        return Format("MXFP4", _join_mxfp4)
+    if method == "fp8":
+        block = settings.get("weight_block_size")
+        if isinstance(block, list | tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block):
+            return Format("block FP8", partial(_join_fp8, *block))
+        method = "FP8 without weight_block_size"
+    if method == "compressed-tensors":
+        schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+        kinds = {
+            (it.get("type"), it.get("num_bits"), it.get("symmetric", True), it.get("group_size")) for it in schemes
+        }
+        is_plain = settings.get("format") == "pack-quantized" and not settings.get("transform_config")
+        if is_plain and len(kinds) == 1 and (kind := next(iter(kinds)))[:3] == ("int", 4, True):
+            return Format("INT4", partial(_join_int4, max(0, kind[3] or 0)))
+        names = sorted({f"{'a' * (not it[2])}symmetric {it[0]}{it[1]}" for it in kinds})
+        method += f" ({', '.join([str(settings.get('format')), *names])})"
+    raise ModelError(
+        f"{where} is quantized with {method}. Sennit reads MXFP4, block FP8 and compressed-tensors' symmetric INT4. "
+        "Use such an edition of the model, or its bf16 one."
+    )
+
+
+def unpacked(entries: Sequence[Entry], packing: Format) -> list[Entry]:
+    left, joined = {entry.key: entry for entry in entries}, []
+
+    def take(owner: Entry, key: str, shape: Sequence[int]) -> Entry:
+        if key not in left:
+            raise ModelError(f"{owner.file} holds {owner.key} in {packing.name}, but not its {key}. Download it again.")
+        if left[key].shape != tuple(shape):
+            raise ModelError(
+                f"{left[key].file} gives {key} the shape {list(left[key].shape)}, but {owner.key} and the config need "
+                f"{list(shape)}. Use the config that was saved with these weights."
+            )
+        return left.pop(key)
+
+    for entry in entries:
+        if entry.key in left and (packed := packing.join(entry, partial(take, entry))):
+            del left[entry.key]
+            joined.append(packed)
+    if ordered := next((key for key in left if key.endswith(".weight_g_idx")), None):
+        raise ModelError(f"{left[ordered].file} has {ordered}, and groups in activation order cannot be read.")
+    return [*joined, *(entry for key, entry in left.items() if not FOR_ACTIVATIONS.search(key))]
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    """Two values in a byte, the low half first."""
+    as_bytes = packed.view(torch.uint8)
+    return torch.stack([as_bytes & 15, as_bytes >> 4], dim=-1).flatten(-2)
+
+
+def _join_mxfp4(blocks: Entry, take: Callable[..., Entry]) -> Packed | None:
+    """Blocks are [experts, out, in / 32, 16], each scaled by a power of two. The model's stack is transposed."""
+    if not blocks.key.endswith("_blocks") or blocks.dtype != "U8" or len(blocks.shape) != 4:
+        return None
+    key, (experts, outputs, groups, width) = blocks.key.removesuffix("_blocks"), blocks.shape
+    scales = take(f"{key}_scales", blocks.shape[:3])
+
+    def unpack(rows: range) -> Tensor:
+        table = torch.tensor([*FP4_MAGNITUDES, *(-value for value in FP4_MAGNITUDES)])
+        powers = scales.read(rows).view(torch.float8_e8m0fnu).float()
+        return table[_nibbles(blocks.read(rows)).int()].mul_(powers[..., None]).flatten(2).mT
+
+    return Packed(blocks.file, key, (experts, 2 * groups * width, outputs), "BF16", 0, unpack)
+
+
+def _join_fp8(height: int, width: int, values: Entry, take: Callable[..., Entry]) -> Packed | None:
+    """The block's size is the config's: a last, partial block means that the scales' shape does not tell it."""
+    if values.dtype != "F8_E4M3" or len(values.shape) < 2:
+        return None
+    *experts, outputs, inputs = values.shape
+    scales = take(f"{values.key}_scale_inv", (*experts, -(-outputs // height), -(-inputs // width)))
+
+    def unpack(rows: range) -> Tensor:
+        by_block, mine = (scales.read(rows), range(outputs)) if experts else (scales.read(), rows)
+        by_row = by_block.float()[..., torch.arange(mine.start, mine.stop) // height, :]
+        return values.read(rows).float().mul_(by_row.repeat_interleave(width, dim=-1)[..., :inputs])
+
+    return Packed(values.file, values.key, values.shape, "BF16", 0, unpack)
+
+
+def _join_int4(group: int, words: Entry, take: Callable[..., Entry]) -> Packed | None:
+    """Eight values, each plus 8, in an int32. A `group` of 0 means one scale for each row."""
+    if not words.key.endswith(".weight_packed") or words.dtype != "I32" or len(words.shape) != 2:
+        return None
+    key = words.key.removesuffix("_packed")
+    outputs, inputs = take(f"{key}_shape", (2,)).read().tolist()
+    if words.shape != (outputs, -(-inputs // 8)):
+        raise ModelError(f"{words.file}: {words.key} does not hold the {outputs} x {inputs} values of {key}_shape.")
+    length = group or inputs
+    scales = take(f"{key}_scale", (outputs, -(-inputs // length)))
+
+    def unpack(rows: range) -> Tensor:
+        by_value = scales.read(rows).float().repeat_interleave(length, dim=-1)[:, :inputs]
+        return _nibbles(words.read(rows))[:, :inputs].float().sub_(8).mul_(by_value)
+
+    return Packed(words.file, key, (outputs, inputs), "BF16", 0, unpack)
