@@ -60,9 +60,7 @@ def main() -> int:
         rise, share = max(run_ranks(weigh, 2, small, wide))
         layer = (wide / "model.safetensors").stat().st_size / LAYERS
     print(f"open_model and parallelize take {seconds[0]:.1f} s, and from_pretrained {seconds[1]:.1f} s.")
-    print(
-        f"A rank's memory rises by {rise / 2**20:.0f} MiB. Its share is {share / 2**20:.0f}, and a layer {layer / 2**20:.0f}."
-    )
+    print(f"A rank's memory rises by {rise >> 20} MiB. Its share is {share >> 20}, and a layer {layer / 2**20:.0f}.")
     return int(seconds[0] > TIME_TARGET * seconds[1] or rise > share + layer)
 
 

@@ -10,10 +10,13 @@ from pathlib import Path
 import torch
 import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 import sennit
-from installed_families import moe_families, sample_config
+from installed_families import moe_families, multimodal_moe_families, sample_config
 from sennit.core.launch import run_ranks, start_server
 from sennit.model.shrink import seeded_model, shrink
 from sennit.options import Options
@@ -21,16 +24,18 @@ from sennit.parallel.tensor.plan import plan_splits
 from sennit.verification.alone import sgd
 from sennit.verification.compare import Trial, run_trial
 from sennit.verification.samples import ragged_batch
+from shipped import RELEASES, write_release
+from shipped_checks import check_command, check_export, check_gradients
 
 DENSE = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "gpt2", "bert"]
-MULTIMODAL = ["aria", "glm5_next", "minimax_m3_vl", "mistral4", "qwen3_vl_moe", "qwen3_5_moe+vision"]
+MULTIMODAL = [name + "+vision" * (name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) for name in multimodal_moe_families()]
 """With "+vision", a family that also has a class for text alone is built as its multimodal one."""
 COLUMNS = ["ep", "tp-pp", "gpu", "files"]
 BATCH = ragged_batch(3, 11, 100)
 INTRODUCTION = """# Models
 
 `make models` writes this page. It takes each causal language model of transformers {version} that has the shared
-experts interface, then some multimodal and dense ones, and shrinks it as [`sennit verify`](verify.md) does. All ran
+experts interface, then the multimodal MoE ones and some dense ones, and shrinks it as [`sennit verify`](verify.md) does. All ran
 on the CPU, on text alone, and in fp32 unless the column says otherwise.
 
 - **EP**: equal to one process with `ep=2` on 2 ranks. For a dense model, with ZeRO 1 alone.
@@ -47,6 +52,31 @@ on the CPU, on text alone, and in fp32 unless the column says otherwise.
 | family | EP | TP | PP | GPU defaults | files | whole under TP |
 |---|---|---|---|---|---|---|
 """
+SHIPPED = """
+## As their makers ship them
+
+These are tiny random models whose files have a release's structure: names, stacking, types, packing, extra tensors and
+side files. No real release of theirs has been run.
+
+- **Full** and **LoRA**: `sennit train --ep 2` runs and its loss falls. On 2 ranks the gradients equal those of the stock
+  model with the unpacked values.
+- **Export**: with no weight changed, the `"source"` export has every side file, and every tensor bit for bit under its
+  name. Of a quantized release it has the unpacked values, rounded to bf16.
+
+| release | weights | full | LoRA | export |
+|---|---|---|---|---|
+"""
+
+
+def check_release(release: str) -> list[str]:
+    """Raises if anything differs."""
+    with tempfile.TemporaryDirectory() as name:
+        stock = write_release(release, folder := Path(name, "release"))
+        for lora in (False, True):
+            check_gradients(folder, stock, lora)
+            check_command(folder, Path(name), lora)
+        check_export(release, folder, stock, Path(name))
+    return [release, RELEASES[release][1], "equal", "equal", "equal"]
 
 
 def small_config(family: str) -> transformers.PreTrainedConfig:
@@ -160,7 +190,9 @@ def main() -> int:
     print(summary)
     if arguments.out:
         page = INTRODUCTION.format(version=transformers.__version__, summary=summary) + "".join(rows)
-        arguments.out.write_text(page + "".join(["\n## Refusals\n\n", *reasons] if reasons else []))
+        page += "".join(["\n## Refusals\n\n", *reasons] if reasons else [])
+        page += SHIPPED + "".join(f"| {' | '.join(check_release(release))} |\n" for release in RELEASES)
+        arguments.out.write_text(page)
     return int(any(text[0].isupper() for result in results.values() for text in result.values()))
 
 

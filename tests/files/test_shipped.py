@@ -46,7 +46,7 @@ def test_gradients_equal_the_stock_models_on_the_unpacked_values(release_of, rel
 
 @pytest.mark.sweep(9)
 @pytest.mark.parametrize("lora", [True, False])
-@pytest.mark.parametrize("release", reversed(RELEASES))
+@pytest.mark.parametrize("release", list(RELEASES)[::-1])
 def test_the_command_trains_it(release_of, release, lora, tmp_path):
     check_command(release_of(release)[0], tmp_path, lora)
 

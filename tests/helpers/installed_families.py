@@ -31,6 +31,12 @@ def moe_families() -> list[str]:
     return sorted(filter(_has_seam, CAUSAL))
 
 
+def multimodal_moe_families() -> list[str]:
+    """Those whose multimodal class `moe_families` does not give. Kimi and Nemotron borrow their language models."""
+    found = {*filter(_has_seam, MULTIMODAL), "kimi_k25", "llama4", "nemotron_h_omni"} & MULTIMODAL.keys()
+    return sorted(family for family in found if CAUSAL.get(family) != MULTIMODAL[family])
+
+
 def _has_seam(family: str) -> bool:
     folder = Path(transformers.__file__).with_name("models") / model_type_to_module_name(family)
     return any(SEAM in file.read_text("utf-8") for file in folder.glob("modeling_*.py"))

@@ -65,6 +65,9 @@ def write_release(release, folder):
     """Returns the stock model, which transformers has loaded from the same tensors, unpacked and in fp32."""
     family, packing = RELEASES[release]
     model = seeded_model(small_config(family)).bfloat16()
+    for name, parameter in model.named_parameters():
+        if family == "gemma4" and "q_norm" in name:
+            parameter.data /= 4  # As in `image_cases`: Gemma does not scale its scores, and random ones are chaotic.
     model.save_pretrained(folder, save_original_format=family != "qwen3_5_moe")
     plain, shipped = _as_shipped(family, weights(folder), model.config.get_text_config().num_hidden_layers), {}
     torch.manual_seed(0)

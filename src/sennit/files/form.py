@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -54,8 +55,8 @@ class FileForm:
         for level in config_levels(config).values():
             level.dtype = dtype
         if self.source and self.source.config.get("model_type") == config.model_type:
-            shipped = config_levels(type(config).from_dict(copy.deepcopy(self.source.config)))
             for path, level in config_levels(config).items():
-                for key in filter(FOR_TRAINING.fullmatch, vars(level).keys() & vars(shipped.get(path, level))):
-                    vars(level)[key] = vars(shipped.get(path, level))[key]
+                shipped = reduce(lambda holder, key: holder.get(key) or {}, path.split(".")[:-1], self.source.config)
+                for key in filter(FOR_TRAINING.fullmatch, list(vars(level))):
+                    vars(level)[key] = shipped.get(key, getattr(type(level), key, vars(level)[key]))
         return config

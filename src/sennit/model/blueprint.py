@@ -5,6 +5,7 @@ from torch import nn
 from sennit.core.weights import DTYPES, list_weights, skeleton_of
 from sennit.errors import ModelError
 from sennit.model import precision
+from sennit.model.dense_experts import route_dense_experts
 from sennit.model.lora import adopt
 from sennit.model.structure import find_block_lists
 from sennit.options import Options
@@ -13,7 +14,7 @@ LAID_OUT = "_sennit_laid_out"
 
 
 class Blueprint:
-    """Making one leaves the model as it is."""
+    """Making one leaves the model's weights, and what it computes, as they are."""
 
     def __init__(self, given: nn.Module, options: Options) -> None:
         if not isinstance(given, nn.Module):
@@ -22,6 +23,7 @@ class Blueprint:
             raise ModelError("This model has been through parallelize already. Pass a fresh one.")
         self.adoption = adopt(given, moves_biases=options.balance == "bias")
         self.model, self.adapter, self.dtype = self.adoption.model, self.adoption.adapter, DTYPES[options.precision]
+        route_dense_experts(self.model)
         self.weights = list_weights(self.model)
         self.by_tensor = {weight.installed: weight for weight in self.weights}
         """The records by the tensors that the model came with, which are the ones that an optimizer holds."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sennit.model.dense_experts import route_dense_experts
 from sennit.model.lora import adopt
 from sennit.model.shrink import CHOICES, EXPERTS
 from sennit.model.structure import count_experts, find_block_lists, find_experts
@@ -17,6 +18,7 @@ class FlopCounter:
 
     def __init__(self, given: nn.Module) -> None:
         model: Any = adopt(given).model
+        route_dense_experts(model)
         config, experts = model.config.get_text_config(), find_experts(model).values()
         self._per_token = 0.0
         self._per_choice = [0.0] * len(experts)

@@ -12,8 +12,8 @@ from sennit.data.images import Processor
 from sennit.data.separation import can_separate_documents
 from sennit.errors import ModelError, OptionError
 from sennit.files.opening import has_vocabulary
-from sennit.train.processor import open_processor
 from sennit.model.origin import find_origins
+from sennit.train.processor import open_processor
 
 
 def open_target(

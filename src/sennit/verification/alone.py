@@ -48,7 +48,7 @@ class Alone:
         """`dtype` is the type of a pass. The weights and the sums of gradients are fp32."""
         self.model, self._options, self._device, self._dtype = model.to(device), options, device, dtype
         self._optimizer, self._loss_fn, self._count_fn = sgd(model), hooks.get("loss_fn"), hooks.get("count_fn")
-        self._config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
+        self._config: Any = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
         self._own_routers: list[Any] = [each for each in model.modules() if hasattr(each, "selection_bias")]
         own = [module.experts for module in model.modules() if getattr(module, "router", None) in self._own_routers]
         self._layers = {path: each for path, each in model.named_modules() if each in own or hasattr(each, "has_gate")}
@@ -167,9 +167,11 @@ class Alone:
     def _layer_terms(self, seen: Seen, real: Tensor | None) -> dict[str, Tensor]:
         """The Switch loss and the z-loss, each averaged over the layers. Also adds to each expert's load."""
         switch, z = [], []
+        if not self._layers:  # Llama-4 runs every expert, and only the logits show which ones count.
+            seen.choices = [("", each.topk(self._config.num_experts_per_tok).indices) for each, _ in seen.scores]
         for place, (path, choices) in enumerate(seen.choices):
-            layer: Any = self._layers[path]
-            experts = len(layer) if isinstance(layer, nn.ModuleList) else len(layer.down_proj)
+            layer: Any = self._layers.get(path, seen.scores and range(seen.scores[place][0].shape[-1]))
+            experts = len(layer) if isinstance(layer, nn.ModuleList | range) else len(layer.down_proj)
             # Sennit's own layer adds `experts` to a dropped choice, and gives `2 * experts` for padding.
             choices = choices.flatten(0, -2)
             is_token = (choices[:, 0] < 2 * experts) & (True if real is None or len(real) != len(choices) else real)

@@ -14,6 +14,7 @@ from torch import nn
 from sennit.core.torch_private import Dropout, tree_map_only
 from sennit.core.weights import list_weights
 from sennit.files.opening import open_model
+from sennit.model.dense_experts import has_row_for_each_choice
 from sennit.model.origin import find_origins
 from sennit.model.shrink import PLAIN_EXPERTS
 from sennit.model.structure import find_experts
@@ -109,5 +110,7 @@ def routing_of(step: Case, model: nn.Module) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for experts in find_experts(model).values() if step.forces_routing else ():
-            hooks.enter_context(experts.register_forward_pre_hook(force, with_kwargs=True))
+            # The unmodified model shows no choices of such experts, so there they cannot be forced.
+            if not has_row_for_each_choice(experts):
+                hooks.enter_context(experts.register_forward_pre_hook(force, with_kwargs=True))
         yield

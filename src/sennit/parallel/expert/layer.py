@@ -18,6 +18,7 @@ from sennit.core.torch_private import children_of, is_in_backward
 from sennit.core.world import Group
 from sennit.errors import ModelError
 from sennit.kernels.experts.main_grad import MainGrad, Postponed
+from sennit.model.dense_experts import has_row_for_each_choice, route_dense_experts
 from sennit.model.patches import Patch, is_patched, replace_forward
 from sennit.model.structure import count_experts, find_experts
 from sennit.moe.experts import ExpertList, run_modules
@@ -63,6 +64,8 @@ class ShardedExperts:
         is_needed = remembered(lambda: self.is_needed)
         if is_needed is not None and len(is_needed) == len(index):
             index = index.masked_fill(~is_needed[:, None], self.placement.experts)
+        if has_row_for_each_choice(self.module):
+            index, top_k_weights = index.T.reshape(-1, 1), top_k_weights.T
         weights, lengths = top_k_weights.reshape(index.shape), even_lengths(len(index), self.tensor.size)
         needs_output = self.backward_reads_output or not is_replaying()
         if self.tensor.size > 1:
@@ -160,6 +163,7 @@ def shard_experts(block: Block, group: dist.ProcessGroup | None = None) -> Block
     the same weights, and call the block together. An expert's gradient is the sum over all ranks' tokens. The other
     gradients, the router's among them, come from this rank's tokens alone.
     """
+    route_dense_experts(block)
     modules = find_experts(block)
     if not modules:
         raise ModelError(

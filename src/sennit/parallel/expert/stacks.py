@@ -12,6 +12,7 @@ from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
 from sennit.model.adapted import factor_names, factors
+from sennit.model.dense_experts import has_row_for_each_choice
 
 
 class Stacked:
@@ -53,7 +54,11 @@ class Stacked:
             field: getattr(self._module, name) for field, name in zip(Stacks._fields, self.kernel_names, strict=False)
         }
         for field, name in zip(("up", "down"), self.kernel_names, strict=False):
-            tensors[f"{field}_a"], tensors[f"{field}_b"] = factors(self._module, name)
+            a, b = factors(self._module, name)
+            if a is not None and has_row_for_each_choice(self._module):
+                # Nothing tells peft that these stacks are transposed, so its factors have each other's parts.
+                a, b = b.mT.contiguous(), a.mT.contiguous()
+            tensors[f"{field}_a"], tensors[f"{field}_b"] = a, b
         stacks = Stacks(**tensors)
         main_grads = tuple(map(self.main_grads.get, self.kernel_names))
         spec = ExpertsSpec(
