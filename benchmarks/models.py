@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 import sennit
-from installed_families import moe_families, multimodal_moe_families, sample_config
+from installed_families import UNCHECKED, moe_families, multimodal_moe_families, sample_config
 from sennit.core.launch import run_ranks, start_server
 from sennit.model.shrink import seeded_model, shrink
 from sennit.options import Options
@@ -35,8 +35,8 @@ BATCH = ragged_batch(3, 11, 100)
 INTRODUCTION = """# Models
 
 `make models` writes this page. It takes each causal language model of transformers {version} that has the shared
-experts interface, then the multimodal MoE ones and some dense ones, and shrinks it as [`sennit verify`](verify.md) does. All ran
-on the CPU, on text alone, and in fp32 unless the column says otherwise.
+experts interface, then the multimodal MoE ones and some dense ones, and shrinks it as
+[`sennit verify`](verify.md) does. All ran on the CPU, on text alone, and in fp32 unless the column says otherwise.
 
 - **EP**: equal to one process with `ep=2` on 2 ranks. For a dense model, with ZeRO 1 alone.
 - **TP** and **PP**: equal with `ep=2, tp=2, pp=2` on 4 ranks. Where that is refused, each is tried without the other.
@@ -58,8 +58,8 @@ SHIPPED = """
 These are tiny random models whose files have a release's structure: names, stacking, types, packing, extra tensors and
 side files. No real release of theirs has been run.
 
-- **Full** and **LoRA**: `sennit train --ep 2` runs and its loss falls. On 2 ranks the gradients equal those of the stock
-  model with the unpacked values.
+- **Full** and **LoRA**: `sennit train --ep 2` runs and its loss falls. On 2 ranks the gradients equal those of the
+  stock model with the unpacked values.
 - **Export**: with no weight changed, the `"source"` export has every side file, and every tensor bit for bit under its
   name. Of a quantized release it has the unpacked values, rounded to bf16.
 
@@ -191,6 +191,7 @@ def main() -> int:
     if arguments.out:
         page = INTRODUCTION.format(version=transformers.__version__, summary=summary) + "".join(rows)
         page += "".join(["\n## Refusals\n\n", *reasons] if reasons else [])
+        page += "\n" + " ".join(f"`{name}` is not checked: {why}." for name, why in UNCHECKED.items()) + "\n"
         page += SHIPPED + "".join(f"| {' | '.join(check_release(release))} |\n" for release in RELEASES)
         arguments.out.write_text(page)
     return int(any(text[0].isupper() for result in results.values() for text in result.values()))

@@ -24,6 +24,7 @@ HEAD_WIDTHS = re.compile(r"head_dim$|d_head$|^rotary_dim$")
 HIDDEN = re.compile(r"^(hidden_size|n_embd|d_model|dim)$")
 WIDTHS = re.compile(
     r"intermediate_size$|_hidden_size$|rank$|d_state$|state_size$|^n_inner$|latent_size$|^hidden_size_per|^ffn_dim$"
+    r"|^projector_(in|out)put_dim$|^vision_output_dim$"
 )
 EXPERTS = re.compile(r"^(moe_)?num_(local_)?experts$|^n_routed_experts$")
 CHOICES = re.compile(r"experts_per_tok(en)?$|^moe_(top)?k$|^top_k_experts$")
@@ -48,8 +49,12 @@ def shrink(config: Any, *, ep: int = 1, tp: int = 1, layers: int = 1, trust_remo
         if values.get(name) and values[name] is not text:
             tower = values[name]
             outputs = [key for key, value in tower.items() if value == hidden and re.search("out|proj|text", key)]
-            _narrow(tower, ep, tp)
-            _keep_layers(tower, 1)
+            for level in (
+                tower,
+                *(inner for inner in tower.values() if isinstance(inner, dict) and "model_type" in inner),
+            ):
+                _narrow(level, ep, tp)
+                _keep_layers(level, 1)
             tower.update(dict.fromkeys(outputs, text.get("hidden_size")))
 
     def build(layers: int | None) -> tuple[Any, set[str]]:
@@ -145,8 +150,10 @@ def _narrow(values: dict[str, Any], ep: int, tp: int) -> None:
     for place, (holder, key) in enumerate(_settings(values, re.compile(r"token_(id|index)$"))):
         holder[key] = min(holder[key], VOCABULARY - 1 - place)
     if sections := (values.get("rope_parameters") or {}).get("mrope_section"):
-        later = [size // narrowing for size in sections[1:]]
-        sections[:] = [sum(sections) // narrowing - sum(later), *later]
+        # Ernie pairs its first two sections, so there the last takes what is left.
+        rest, total = -1 if sections[0] == sections[1] else 0, sum(sections) // narrowing
+        sections[:] = [size // narrowing for size in sections]
+        sections[rest] += total - sum(sections)
 
 
 def _keep_layers(values: dict[str, Any], layers: int) -> None:
