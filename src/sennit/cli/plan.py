@@ -86,10 +86,12 @@ def plan(
     )
     overrides = parse_overrides(override)
 
+    from sennit.files.adapters import AdapterFolder
     from sennit.files.opening import read_config
     from sennit.files.quantized import format_of
     from sennit.model.building import build_model, stored_dtype, with_overrides
-    from sennit.model.lora import add_lora
+    from sennit.model.lora import add_lora, import_peft
+    from sennit.model.towers import find_towers
     from sennit.plan.anatomy import Anatomy
     from sennit.plan.listing import as_text, describe
     from sennit.plan.search import best_layouts
@@ -108,6 +110,13 @@ def plan(
     longest = getattr(skeleton.config.get_text_config(), "max_position_embeddings", None) or LENGTH
     task = replace(task, seq_len=seq_len or min(LENGTH, longest))
     require_trainable(skeleton, model, task.seq_len)
-    anatomy = Anatomy(add_lora(skeleton, lora_rank) if lora_rank else skeleton, task, options, stored_dtype(config))
+    for tower in find_towers(skeleton).values():
+        tower.requires_grad_(False)  # As in a new run.
+    if lora_rank:
+        skeleton = add_lora(skeleton, lora_rank)
+    elif AdapterFolder.at(model):
+        peft = import_peft(f"The adapter in {model}")
+        skeleton = peft.get_peft_model(skeleton, replace(peft.LoraConfig.from_pretrained(model), inference_mode=False))
+    anatomy = Anatomy(skeleton, task, options, stored_dtype(config))
     described = describe(best_layouts(anatomy, task, options, top), f" --lora-rank {lora_rank}" if lora_rank else "")
     print(json_format.dumps(described, indent=2) if json else as_text(described))

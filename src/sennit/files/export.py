@@ -19,6 +19,7 @@ from sennit.core.region import Region
 from sennit.core.weights import DTYPES, Weight
 from sennit.core.world import World
 from sennit.errors import ModelError, OptionError
+from sennit.files.adapters import ADAPTER_FILE
 from sennit.files.checkpoint.state import newest_state
 from sennit.files.checkpoint.tensors import Part, PartReader
 from sennit.files.form import FileForm
@@ -26,7 +27,7 @@ from sennit.files.gather import Fetch, Piece, whole_dtype
 from sennit.files.opening import read_config
 from sennit.files.shards import Shard, plan_shards
 from sennit.files.source import Source
-from sennit.files.writers import ADAPTER_FILE, AdapterWriter, ModelWriter, Writer
+from sennit.files.writers import AdapterWriter, ModelWriter, Writer
 from sennit.model.adapted import factor_names
 from sennit.model.adapter import Adapter
 from sennit.model.building import build_model

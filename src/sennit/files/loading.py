@@ -10,7 +10,7 @@ from sennit.core.randomness import seeded
 from sennit.core.weights import Weight
 from sennit.core.world import World
 from sennit.errors import ModelError
-from sennit.model.origin import Origin, find_origins
+from sennit.model.origin import Origin, find_origins, loaded_from_adapter
 from sennit.model.structure import joined
 
 Draw = Callable[[torch.Tensor], object]
@@ -30,7 +30,8 @@ class Loader:
             origin, path = opened.get(module, (None, ""))
             name = joined(path, attribute)
             # An opened model's buffers have initial values, which the files replace.
-            if not weight.installed.is_meta and (weight.is_parameter or not (origin and origin.in_files(name))):
+            is_in_files = origin and origin.in_files(name) and attribute not in loaded_from_adapter(module)
+            if not weight.installed.is_meta and (weight.is_parameter or not is_in_files):
                 self._values[weight] = weight.installed.detach()
             elif weight.installed in fresh:
                 self._fresh[weight] = fresh[weight.installed]

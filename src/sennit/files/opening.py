@@ -13,6 +13,7 @@ from torch import nn
 
 from sennit.core.weights import list_weights, skeleton_of
 from sennit.errors import ModelError
+from sennit.files.adapters import AdapterFolder
 from sennit.files.hub import download_lock, pin_commit
 from sennit.files.reading import WeightFiles
 from sennit.files.source import Source
@@ -34,7 +35,11 @@ def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **
     `model` is a Hub name, a folder or a config. Without weight files, the weights come from `seed`, and are the same
     in every layout. The other keywords are `from_pretrained`'s: `revision`, `attn_implementation` and the like, and
     values that override the config's. All files of a Hub model come from one commit, the same on every rank.
+    An adapter's folder gives a PeftModel of the opened base model.
     """
+    if adapter := AdapterFolder.at(model):
+        base = open_model(adapter.base, seed=seed, trust_remote_code=trust_remote_code, **adapter.hub(keywords))
+        return adapter.put_on(base)
     require_count("seed", seed, least=0)
     if not isinstance(model, str | os.PathLike | transformers.PreTrainedConfig):
         raise ModelError(
@@ -104,6 +109,8 @@ def _make_room_for(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 
 
 def read_config(name: str, trust_remote_code: bool, hub: dict[str, Any]) -> Any:
+    if adapter := AdapterFolder.at(name):
+        name, hub = adapter.base, adapter.hub(hub)
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **hub)
     except Exception as error:  # Missing, damaged and invalid configs raise many unrelated types.

@@ -18,13 +18,13 @@ from transformers import PreTrainedModel
 from sennit.core.progress import note_file_progress
 from sennit.core.world import World
 from sennit.errors import StorageError
+from sennit.files.adapters import ADAPTER_CONFIG
 from sennit.files.entries import INDEX, SINGLE, TYPES, Entry
 from sennit.files.form import FileForm
 from sennit.files.gather import Piece
 from sennit.files.shards import Shard, in_file_form
 from sennit.model.adapter import Adapter
 
-ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_FILES = r"adapter_(config\.json|model\.safetensors)"
 
 

@@ -1,10 +1,9 @@
 """Makes a PeftModel of a stock model, and turns any PeftModel into a plain model with low-rank updates."""
 
 import copy
-import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -18,41 +17,39 @@ from sennit.errors import ModelError, OptionError
 from sennit.model import adapted
 from sennit.model.adapter import Adapter, stacked
 from sennit.model.linear import is_linear, output_dim
+from sennit.model.lora_export import exported_config, unlike_the_base
+from sennit.model.lora_targets import EXPERT_MATRICES, choose_targets
 from sennit.model.origin import find_origins, was_loaded_into
 from sennit.model.structure import find_experts, joined
 from sennit.model.traits import SELECTION_BIASES
 
-EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
-
-def add_lora(model: Any, rank: int, alpha: float | None = None) -> Any:
-    """Adapts attention and the stacked experts, or in a dense model attention and the MLPs."""
+def import_peft(asker: str) -> Any:
     if find_spec("peft") is None:
-        raise OptionError("--lora-rank needs peft. Install it with: pip install 'sennit[lora]'")
+        raise OptionError(f"{asker} needs peft. Install it with: pip install 'sennit[lora]'")
     import peft
 
-    experts = find_experts(model)
-    kinds = "Attention$" if experts else "(Attention|MLP)$"
-    owners = {path: module for path, module in model.named_modules() if re.search(kinds, type(module).__name__)}
-    linears = {
-        f"{path}.{name}": child
-        for path, owner in owners.items()
-        for name, child in owner.named_children()
-        # A subclass with a forward of its own may not be one product, as DeepSeek-V4's grouped layer is not.
-        if is_linear(child) and (output_dim(child) or type(child).forward is nn.Linear.forward)
-    }
-    stacks = [f"{path}.{name}" for path, layer in experts.items() for name in EXPERT_MATRICES if hasattr(layer, name)]
-    if not linears and not stacks:
-        raise ModelError(f"{type(model).__name__} has no attention, MLP or experts to adapt. Leave out --lora-rank.")
+    return peft
+
+
+def add_lora(model: Any, rank: int, alpha: float | None = None, targets: Sequence[str] | None = None) -> Any:
+    """`targets` are weights' full names. By default attention and the experts, or in a dense model the MLPs."""
+    peft = import_peft("--lora-rank")
+    owners = {name: name.rpartition(".")[0] for name in targets or choose_targets(model)}
+    linears = {path: layer for path in owners.values() if is_linear(layer := model.get_submodule(path))}
+    parameters = [name for name, path in owners.items() if path not in linears]
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha or 2 * rank,
         target_modules=list(linears),
-        target_parameters=stacks or None,
-        fan_in_fan_out=not stacks and any(map(output_dim, linears.values())),
+        target_parameters=parameters or None,
+        fan_in_fan_out=not parameters and any(map(output_dim, linears.values())),
         task_type="CAUSAL_LM",
     )
-    return peft.get_peft_model(model, config)
+    try:
+        return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise ModelError(f"peft refuses these targets: {error} Choose others with --lora-targets.") from None
 
 
 @dataclass
@@ -113,14 +110,16 @@ def adopt(given: Any, moves_biases: bool = False) -> Adoption:
     unwrapped(model, "")
     ours = {tensor: key for key, tensor in reversed(model.state_dict(keep_vars=True).items())}
     ours |= {old: ours[new] for old, (new, _) in adoption.replaced.items()}
-    names, saved = dict[str, str](), dict[str, str]()
+    names, saved, changed = dict[str, str](), dict[str, str](), unlike_the_base(model)
     for key, tensor in ((key, tensor) for key, tensor in tensors.items() if tensor in ours):
         names.setdefault(ours[tensor], key)
         in_file = re.sub(rf"(\.lora_[AB])\.{re.escape(name)}\b|\.modules_to_save\.{re.escape(name)}\b", r"\1", key)
-        if in_file != key or tensor.requires_grad or (moves_biases and key.endswith(SELECTION_BIASES)):
+        learns = tensor.requires_grad or (moves_biases and key.endswith(SELECTION_BIASES))
+        if in_file != key or learns or tensor in changed:
             saved.setdefault(ours[tensor], in_file)
-    settings = json.loads(json.dumps(config.to_dict(), default=sorted)) | {"inference_mode": True}
-    adoption.adapter = Adapter(settings, names, saved, updates)
+    layers = given.get_base_model().named_modules()
+    linears = [path for path, layer in layers if type(layer) is peft.tuners.lora.Linear]
+    adoption.adapter = Adapter(exported_config(config, model, linears), names, saved, updates)
     return adoption
 
 

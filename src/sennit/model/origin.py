@@ -57,3 +57,8 @@ def opened_from(model: Any) -> Any:
 
 def was_loaded_into(model: nn.Module) -> bool:
     return any(vars(module).get("_sennit_loaded_into") for module in model.modules())
+
+
+def loaded_from_adapter(module: nn.Module) -> set[str]:
+    """The module's own parameters and buffers whose values an adapter's file has replaced."""
+    return vars(module).get("_sennit_from_adapter", set())

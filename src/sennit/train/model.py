@@ -1,17 +1,23 @@
 """Opens the model that a run's settings name."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
+from tokenizers import AddedToken
+
 from sennit.errors import ModelError, OptionError
-from sennit.files.opening import open_model
+from sennit.files.opening import grow_vocabulary, open_model
 from sennit.model.lora import add_lora
+from sennit.model.lora_export import token_tables
+from sennit.model.lora_targets import choose_targets
 from sennit.model.origin import find_origins
+from sennit.model.towers import find_towers
 from sennit.train.settings import Settings, parse_overrides
 
 
 def open_trainable_model(settings: Settings) -> Any:
-    """The model, with no weights read yet, and all but the trainable parameters frozen."""
+    """The model, with no weights read yet. That of an adapter's folder is a PeftModel."""
     model = open_model(
         settings.model,
         seed=settings.seed,
@@ -20,10 +26,30 @@ def open_trainable_model(settings: Settings) -> Any:
         trust_remote_code=settings.trust_remote_code,
         **parse_overrides(settings.override),
     )
-    require_trainable(model, settings.model, settings.seq_len)
-    if settings.trainable is not None:
-        _freeze_all_but(model, settings.trainable)
+    stock = base_of(model)
+    require_trainable(stock, settings.model, settings.seq_len)
+    if settings.train_vision and not find_towers(stock):
+        raise OptionError(f"{settings.model} has no vision tower. Leave out --train-vision.")
+    for name in ("lora_rank", "add_token", "train_vision") if stock is not model else ():
+        if getattr(settings, name):
+            raise OptionError(
+                f"{settings.model} is an adapter, which trains on as it is. Leave out --{name.replace('_', '-')}, "
+                "or start from the merged model."
+            )
+    if (settings.lora_rank or stock is not model) and find_origins(stock)[stock][0].files is None:
+        raise ModelError(f"{stock.name_or_path} has no weights, so there is nothing to adapt. Train it without LoRA.")
     return model
+
+
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def add_tokens(model: Any, tokenizer: Any, tokens: Sequence[str]) -> None:
+    """Many models have spare rows, and then do not grow."""
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
+    grow_vocabulary(model, max(len(tokenizer), 1 + max(tokenizer.convert_tokens_to_ids(list(tokens)))))
 
 
 def require_trainable(model: Any, name: str, seq_len: int) -> None:
@@ -37,21 +63,26 @@ def require_trainable(model: Any, name: str, seq_len: int) -> None:
         raise OptionError(f"seq_len={seq_len} is past the model's {longest} positions. Use {longest} or less.")
 
 
-def with_adapters(model: Any, settings: Settings) -> Any:
-    if settings.lora_rank is None:
-        return model
-    if find_origins(model)[model][0].files is None:
-        raise ModelError(f"{settings.model} has no weights, so there is nothing to adapt. Leave out --lora-rank.")
-    chosen = [parameter for parameter in model.parameters() if parameter.requires_grad and settings.trainable]
-    model = add_lora(model, settings.lora_rank, settings.lora_alpha)
+def with_trainable_weights(model: Any, settings: Settings, train_vision: bool, targets: Sequence[str] = ()) -> Any:
+    """Adds any adapters, and freezes all that does not train. `targets` are those of a stored run's adapters."""
+    stock = base_of(model)
+    chosen = _matching(stock, settings.trainable) if settings.trainable else set()
+    chosen |= set(token_tables(stock) if settings.add_token else ())
+    if settings.lora_rank is not None:
+        targets = targets or choose_targets(model, [str(name) for name in settings.lora_targets], train_vision)
+        model = add_lora(model, settings.lora_rank, settings.lora_alpha, targets)
+    elif model is stock:
+        model.requires_grad_(not settings.trainable)
+        for tower in find_towers(model).values():
+            tower.requires_grad_(train_vision)
     for parameter in chosen:
         parameter.requires_grad_()
     return model
 
 
-def _freeze_all_but(model: Any, pattern: str) -> None:
-    # A tied weight trains if any of its names matches.
-    named = dict(model.named_parameters(remove_duplicate=False))
+def _matching(model: Any, pattern: str) -> set[Any]:
+    # A tied weight trains if any of its names matches. peft's wrappers are no part of a name.
+    named = {name.replace(".base_layer", ""): each for name, each in model.named_parameters(remove_duplicate=False)}
     chosen = {parameter for name, parameter in named.items() if re.search(pattern, name)}
     if not chosen:
         names = list(named)
@@ -59,5 +90,4 @@ def _freeze_all_but(model: Any, pattern: str) -> None:
             f"trainable='{pattern}' matches no parameter. Their names look like {names[len(names) // 2]} "
             f"and {names[-1]}."
         )
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter in chosen)
+    return chosen

@@ -9,6 +9,7 @@ from typing import Any
 
 from sennit.data.mix import Mix
 from sennit.errors import OptionError, StorageError
+from sennit.files.adapters import AdapterFolder
 from sennit.train.settings import Job, Settings, parse_overrides
 
 log = logging.getLogger("sennit")
@@ -16,7 +17,7 @@ DEFAULT_STEPS = 100
 # The options that change the result. All others may change freely from one start to the next.
 RECIPE = (
     *("batch", "seq_len", "lr", "warmup", "weight_decay", "trainable", "seed", "override", "clip"),
-    *("balance", "balance_weight", "bias_rate", "z_weight", "lora_rank", "lora_alpha"),
+    *("balance", "balance_weight", "bias_rate", "z_weight", "lora_rank", "lora_alpha", "lora_targets", "add_token"),
 )
 SAMPLED_BYTES, SAMPLES = 4096, 64
 DATA_OPTIONS = (
@@ -41,7 +42,11 @@ class Position:
         stored = extra.get("trainer") if isinstance(extra, dict) else None
         if not isinstance(stored, dict) or any(each.name not in stored for each in fields(cls)):
             raise StorageError(f"The checkpoint in {folder} was not saved by `sennit train`. Use another --out.")
-        return cls(**{each.name: stored[each.name] for each in fields(cls)})
+        # What runs did before these options came: the tower trained, unless a pattern chose the weights.
+        earlier = {"lora_targets": (), "add_token": (), "train_vision": not stored["identity"].get("trainable")}
+        return cls(
+            **{each.name: stored[each.name] for each in fields(cls)} | {"identity": earlier | stored["identity"]}
+        )
 
     @property
     def is_lenient(self) -> bool:
@@ -52,10 +57,23 @@ class Position:
         return {"step": self.step, "dtype": settings.export_dtype, "merged": settings.merge}
 
 
-def identify(job: Job, data_fingerprint: str, lenient: bool) -> dict[str, Any]:
+def trains_vision(settings: Settings, stored: Position | None) -> bool:
+    if settings.train_vision is None:
+        return bool(stored and stored.identity["train_vision"])
+    return settings.train_vision
+
+
+def stored_targets(settings: Settings, stored: Position, description: dict[str, Any]) -> list[str]:
+    """The weights that a checkpoint's adapters update, whatever the default is by now. None if others are asked for."""
+    asked = settings.lora_targets, trains_vision(settings, stored)
+    is_same = asked == (tuple(stored.identity["lora_targets"]), stored.identity["train_vision"])
+    return list(description["adapter"]["updates"]) if is_same and description.get("adapter") else []
+
+
+def identify(job: Job, data_fingerprint: str, lenient: bool, train_vision: bool) -> dict[str, Any]:
     values = job.values() | {"override": parse_overrides(job.settings.override)}
-    found = {"model": _identify_model(job.settings), "data": data_fingerprint, "lenient": lenient}
-    return {key: values[key] for key in RECIPE} | found
+    found = {"model": _identify_model(job.settings.model, job.settings.revision), "data": data_fingerprint}
+    return {key: values[key] for key in RECIPE} | found | {"lenient": lenient, "train_vision": train_vision}
 
 
 def with_corrected_tokens(
@@ -80,12 +98,15 @@ def with_corrected_tokens(
     return replace(stored, identity=stored.identity | {"data": identity["data"]})
 
 
-def _identify_model(settings: Settings) -> str:
+def _identify_model(name: str, revision: str | None) -> str:
     """A folder is known by its config and samples of its weights, so it may move, and need not be read whole."""
-    folder = Path(settings.model)
+    folder = Path(name)
     if not folder.is_dir():
-        return f"{settings.model}@{settings.revision or 'main'}"
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
+        return f"{name}@{revision or 'main'}"
+    if adapter := AdapterFolder.at(name):
+        digest = hashlib.sha256(_identify_model(adapter.base, revision or adapter.revision).encode())
+    else:
+        digest = hashlib.sha256((folder / "config.json").read_bytes())
     for path in sorted((*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))):
         size = path.stat().st_size
         with path.open("rb") as file:

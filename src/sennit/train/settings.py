@@ -1,6 +1,7 @@
 """What a training run is asked to do. Each field is a flag of `sennit train`."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
@@ -17,12 +18,20 @@ from sennit.plan.workload import parse_bytes
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
+def _split_at_commas(_: type, tokens: Sequence[Token]) -> tuple[int | str, ...]:
+    items = [item.strip() for token in tokens for item in token.value.split(",")]
+    return tuple(int(item) if item.isdecimal() else item for item in items)
+
+
+WITH_COMMAS = Parameter(converter=_split_at_commas, json_list=False)
+
+
 @dataclass(frozen=True)
 class Settings:
     """The model, the data and the optimizer of a run."""
 
     model: str
-    """A Hub name or a folder. A folder with a config and a tokenizer but no weights starts from the seed."""
+    """A Hub name, or a model's or an adapter's folder. A model with no weights starts from the seed."""
     data: str
     """A file, a folder, a glob or a Hub name, with text, JSON Lines, JSON, CSV or Parquet."""
     _: KW_ONLY
@@ -50,10 +59,16 @@ class Settings:
     """AdamW's decay of weight matrices. Biases and norms have none."""
     trainable: str | None = None
     """Train only the parameters whose names contain a match of this regular expression, and any adapters."""
+    train_vision: bool | None = None
+    """Train the vision tower too, or with LoRA adapt it. By default it is frozen, or as the resumed run had it."""
+    add_token: Annotated[tuple[str, ...], Parameter(json_list=False, negative=())] = ()
+    """A token to add to the tokenizer and the model. The embeddings then train. Repeat the flag for more."""
     lora_rank: int | None = None
     """Freeze the model, and train LoRA adapters of this rank on attention and the experts. Needs the lora extra."""
     lora_alpha: float | None = None
     """The adapters' updates are scaled by this over their rank. By default twice the rank."""
+    lora_targets: Annotated[tuple[str, ...], WITH_COMMAS] = ()
+    """The modules to adapt, such as q_proj,v_proj,experts. By default attention of all kinds and the routed experts."""
     merge: bool = False
     """Export the model with the adapter added to it, rather than the adapter."""
     seed: int = 0
@@ -99,8 +114,13 @@ class Settings:
             parse_bytes(self.memory)
         if self.lora_alpha is not None:
             require_number("lora_alpha", self.lora_alpha)
-        if self.lora_rank is None and (self.lora_alpha or self.merge):
-            raise OptionError("--lora-alpha and --merge are for adapters. Add --lora-rank, or leave them out.")
+        may_merge = os.path.isfile(Path(self.model, "adapter_config.json"))
+        if self.lora_rank is None and (self.lora_alpha or self.lora_targets or (self.merge and not may_merge)):
+            raise OptionError(
+                "--lora-targets, --lora-alpha and --merge are for adapters. Add --lora-rank, or leave them out."
+            )
+        if not all(token.strip() for token in self.add_token):
+            raise OptionError(f"add_token={list(self.add_token)} has a blank token. Give its text, such as '<tool>'.")
         require_number("rank_timeout", self.rank_timeout)
         require_number("step_timeout", self.step_timeout)
         require_count("seq_len", self.seq_len, least=2)
@@ -131,14 +151,6 @@ def parse_overrides(items: Sequence[str]) -> dict[str, Any]:
         except json.JSONDecodeError:
             overrides[key] = PYTHON_CONSTANTS.get(text, text)
     return overrides
-
-
-def _split_at_commas(_: type, tokens: Sequence[Token]) -> tuple[int | str, ...]:
-    items = [item.strip() for token in tokens for item in token.value.split(",")]
-    return tuple(int(item) if item.isdecimal() else item for item in items)
-
-
-WITH_COMMAS = Parameter(converter=_split_at_commas, json_list=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,13 +16,22 @@ from sennit.data.summary import marked, rows_of, summary
 from sennit.engine import parallelize
 from sennit.errors import OptionError
 from sennit.files.checkpoint.state import newest_state
+from sennit.files.opening import describe_files
 from sennit.model.flops import FlopCounter
 from sennit.model.origin import find_origins
+from sennit.model.towers import find_towers
 from sennit.train.fitting import fit
 from sennit.train.folder import RunFolder
-from sennit.train.model import open_trainable_model, with_adapters
+from sennit.train.model import base_of, open_trainable_model, with_trainable_weights
 from sennit.train.optimizer import build_optimizer
-from sennit.train.resume import Position, identify, starting_position, with_corrected_tokens
+from sennit.train.resume import (
+    Position,
+    identify,
+    starting_position,
+    stored_targets,
+    trains_vision,
+    with_corrected_tokens,
+)
 from sennit.train.settings import Job
 from sennit.train.target import open_target
 
@@ -54,26 +63,34 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
             cleanup.enter_context(folder.locked())
             folder.check(settings.overwrite, job.inputs())
 
-    checkpoint = stored = None
+    checkpoint, stored, targets = None, None, list[str]()
     # Rank 0 decides for all, since their views of a shared disk can differ.
     if world.gather_objects(not settings.overwrite and folder.can_resume())[0]:
         checkpoint, state = newest_state(folder.checkpoints, world)
         stored = Position.stored_in(state["extra"], folder.checkpoints)
+        targets = stored_targets(settings, stored, state["model"])
     with world.together():
         model = open_trainable_model(settings)
-        commit = find_origins(model)[model][0].commit or settings.revision
+        stock, train_vision = base_of(model), trains_vision(settings, stored)
+        commit = find_origins(stock)[stock][0].commit or settings.revision
         target = open_target(
-            model, settings.model, commit, settings.trust_remote_code, job.data.chat_template, settings.seq_len
+            stock,
+            settings.model,
+            commit,
+            settings.trust_remote_code,
+            job.data.chat_template,
+            settings.seq_len,
+            settings.add_token,
         )
+        model = with_trainable_weights(model, settings, train_vision, targets)
         target = replace(target, lenient=bool(stored and stored.is_lenient))
         corpus = prepare(settings.data, target, job.data, settings.seed)
         if settings.eval_every and not corpus.has_held_out:
             raise OptionError(
                 f"eval_every={settings.eval_every} has nothing to measure. Add --held-out or --eval-data."
             )
-        generation = _stopping_at(corpus.new_stop_ids, model.generation_config, target.stop_ids)
-        model = with_adapters(model, settings)
-        identity = identify(job, corpus.fingerprint, target.lenient)
+        generation = _stopping_at(corpus.new_stop_ids, stock.generation_config, target.stop_ids)
+        identity = identify(job, corpus.fingerprint, target.lenient, train_vision)
         if stored:
             stored = with_corrected_tokens(stored, identity, job, corpus, folder.stored_options())
     start = starting_position(job, identity, corpus.sequences, stored)
@@ -111,11 +128,18 @@ def _summary(model: Any, corpus: Mix, steps: int, batch: int, world: World, keyw
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     row = marked(next(rows_of(corpus.parts[0].corpus, corpus.target.tokenizer)), longest_run=300)
     layout = Layout(world.size, tp=keywords["tp"], pp=keywords["pp"])
+    notes = "".join(f"       {note}\n" for note in _notes_on(base_of(model)) if note)
     return (
-        f"Model: {type(model).__name__}, {total:,} parameters, {trainable:,} trainable\n"
+        f"Model: {type(model).__name__}, {total:,} parameters, {trainable:,} trainable\n{notes}"
         f"Data:  {indent(summary(corpus), ' ' * 7).lstrip()}\n"
         f"A row, with the learned tokens in ⟦ ⟧:\n{indent(row, '    ')}\n"
         f"Steps: {steps:,}, which is {steps * batch / corpus.sequences:,.2f} epochs\n"
         f"Ranks: {world.size} on {world.device.type}, in {keywords['precision']}, "
         f"with dp={layout.dp}, tp={layout.tp}, pp={layout.pp} and ep={keywords['ep']}"
     )
+
+
+def _notes_on(stock: Any) -> list[str]:
+    towers = find_towers(stock)
+    frozen = [path for path, tower in towers.items() if not any(each.requires_grad for each in tower.parameters())]
+    return [describe_files(stock), f"Frozen, without --train-vision: {', '.join(frozen)}." if frozen else ""]

@@ -1,5 +1,6 @@
 """Opens the tokenizer, and finds what else the data has to fit."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,35 @@ from sennit.data.cache import Target
 from sennit.data.images import Processor
 from sennit.data.separation import can_separate_documents
 from sennit.errors import ModelError, OptionError
+from sennit.files.adapters import AdapterFolder
 from sennit.files.opening import has_vocabulary
 from sennit.model.origin import find_origins
+from sennit.train.model import add_tokens
 from sennit.train.processor import open_processor
 
 
 def open_target(
-    model: Any, name: str, revision: str | None, trust_remote_code: bool, template: Path | None, seq_len: int
+    model: Any,
+    name: str,
+    revision: str | None,
+    trust_remote_code: bool,
+    template: Path | None,
+    seq_len: int,
+    new_tokens: Sequence[str] = (),
 ) -> Target:
     """`name` is the folder or the Hub model that has the tokenizer. It is read at the commit that `model` came from."""
     origin, _ = find_origins(model)[model]
+    with_tokenizer = name
+    if adapter := AdapterFolder.at(name):
+        name, revision = adapter.base, revision or adapter.revision
+        with_tokenizer = with_tokenizer if adapter.has_tokenizer else name
     revision = origin.commit if origin.commit and origin.opened_from.name == name else revision
     tokenizer, stops = (
-        _open_tokenizer(name, revision, trust_remote_code, template),
+        _open_tokenizer(with_tokenizer, revision, trust_remote_code, template),
         model.generation_config.eos_token_id,
     )
+    if new_tokens:
+        add_tokens(model, tokenizer, new_tokens)
     stop_ids = tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     config, hub = model.config, {"revision": revision, "trust_remote_code": trust_remote_code}

@@ -17,6 +17,7 @@ from torch import nn
 from sennit.core.launch import run_ranks
 from sennit.core.layout import Layout
 from sennit.errors import DataError, ModelError, OptionError
+from sennit.files.adapters import AdapterFolder
 from sennit.files.opening import open_model, read_config
 from sennit.files.quantized import format_of
 from sennit.model.building import with_overrides
@@ -61,6 +62,10 @@ def verify(
             raise DataError("A model of your own needs a batch to be checked on: verify(model, batch, nproc=...).")
     else:
         hub: dict[str, Any] = {"revision": revision} if revision else {}
+        if adapter := AdapterFolder.at(model):
+            if full:
+                raise OptionError(f"{model} is an adapter. For full=True, give its base model, {adapter.base}.")
+            model, hub = adapter.base, adapter.hub(hub)
         is_config = isinstance(model, transformers.PreTrainedConfig)
         config = model if is_config else read_config(os.fspath(model), trust_remote_code, hub)
         is_packed = format_of(config.to_dict(), config.name_or_path or "The model") is not None

@@ -1,0 +1,87 @@
+"""Takes an adapter's folder in place of a model: finds its base model, and puts the adapter on that."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import GenerationConfig
+
+from sennit.errors import ModelError
+from sennit.files.entries import INDEX, SINGLE, entries_of
+from sennit.model.lora import import_peft
+
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."
+
+
+@dataclass(frozen=True)
+class AdapterFolder:
+    path: Path
+    base: str
+    """A folder or a Hub name."""
+    revision: str | None
+
+    @classmethod
+    def at(cls, name: Any) -> "AdapterFolder | None":
+        """None for anything else. A folder that has a whole model's weights too counts as that model."""
+        if not _holds_adapter(name):
+            return None
+        file = Path(name, ADAPTER_CONFIG)
+        try:
+            config = dict(json.loads(file.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise ModelError(f"Cannot read {file}: {error}.") from None
+        if config.get("peft_type") != "LORA":
+            raise ModelError(f"{name} is a {config.get('peft_type')} adapter, and Sennit trains only plain LoRA.")
+        if not (weights := Path(name, ADAPTER_FILE)).is_file():
+            raise ModelError(f"{weights} is missing. Copy it there, or save the adapter again as safetensors.")
+        base = config.get("base_model_name_or_path")
+        is_named = isinstance(base, str) and base and (os.path.isdir(base) or not base.startswith(("/", ".")))
+        if not is_named or _holds_adapter(base):
+            raise ModelError(
+                f"The adapter in {name} is for {base!r}, which is not a model that is here. "
+                f"Set base_model_name_or_path in {file} to the base model's folder or Hub name."
+            )
+        return cls(Path(name), str(base), config.get("revision"))
+
+    def hub(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The keywords that open the base model. A given revision wins."""
+        return given | {"revision": given.get("revision") or self.revision}
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return (self.path / "tokenizer_config.json").is_file()
+
+    def put_on(self, base: Any) -> Any:
+        """The PeftModel. The whole parameters in the adapter's file, such as grown embeddings, train too."""
+        peft = import_peft(f"The adapter in {self.path}")
+        shapes = {entry.key.removeprefix(PREFIX): entry.shape for entry in entries_of(self.path / ADAPTER_FILE)}
+        table = base.get_input_embeddings()
+        path = next(path for path, module in base.named_modules() if module is table)
+        if (rows := shapes.get(f"{path}.weight", table.weight.shape)[0]) != len(table.weight):
+            base.resize_token_embeddings(rows)
+        with suppress(OSError):
+            base.generation_config = GenerationConfig.from_pretrained(self.path)
+        try:
+            model = peft.PeftModel.from_pretrained(
+                base, self.path, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
+            )
+        except (ValueError, RuntimeError, KeyError, TypeError) as error:
+            cause = " ".join(str(error).split())[:300]
+            raise ModelError(f"The adapter in {self.path} does not fit {self.base}: {cause}") from None
+        for key in shapes.keys() & base.state_dict().keys():
+            path, _, name = key.rpartition(".")
+            vars(owner := base.get_submodule(path)).setdefault("_sennit_from_adapter", set()).add(name)
+            if isinstance(tensor := getattr(owner, name), nn.Parameter):
+                tensor.requires_grad_()
+        return model.train()
+
+
+def _holds_adapter(name: Any) -> bool:
+    if not isinstance(name, str | os.PathLike) or not os.path.isfile(Path(name, ADAPTER_CONFIG)):
+        return False
+    return not any(Path(name, file).exists() for file in (SINGLE, INDEX))
