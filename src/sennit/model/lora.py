@@ -16,6 +16,7 @@ from sennit.core.torch_private import children_of
 from sennit.errors import ModelError, OptionError
 from sennit.model import adapted
 from sennit.model.adapter import Adapter, stacked
+from sennit.model.dense_experts import has_row_for_each_choice, is_dense_experts, route_dense_experts
 from sennit.model.linear import is_linear, output_dim
 from sennit.model.lora_export import exported_config, unlike_the_base
 from sennit.model.lora_targets import EXPERT_MATRICES, choose_targets
@@ -108,6 +109,10 @@ def adopt(given: Any, moves_biases: bool = False) -> Adoption:
         return module
 
     unwrapped(model, "")
+    route_dense_experts(model)
+    for path, module in model.named_modules():
+        if is_dense_experts(module) and hasattr(module, "lora_scales") and not has_row_for_each_choice(module):
+            raise ModelError(f"{path} cannot run on the expert kernel, which adds the updates. Adapt other layers.")
     ours = {tensor: key for key, tensor in reversed(model.state_dict(keep_vars=True).items())}
     ours |= {old: ours[new] for old, (new, _) in adoption.replaced.items()}
     names, saved, changed = dict[str, str](), dict[str, str](), unlike_the_base(model)
@@ -153,7 +158,9 @@ def _take_update(
             f"The adapter of {path} is merged or disabled, or has a bias or a variant such as DoRA. Use plain LoRA."
         )
     module, weight = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
-    shape, is_experts = getattr(module, weight).shape, "" in find_experts(module)
+    shape, is_experts = getattr(module, weight).shape, is_dense_experts(module) or "" in find_experts(module)
+    if has_row_for_each_choice(module):
+        raise ModelError(f"{path} was laid out before peft adapted it. Adapt a model that has just been opened.")
     if (len(shape) == 3) != is_experts or (is_experts and weight not in EXPERT_MATRICES):
         raise ModelError(f"{path}.{weight} is neither a matrix nor the experts' stack. Leave it out of the adapter.")
     factors = []
@@ -169,7 +176,8 @@ def _take_update(
                 )
             adoption.fresh[factors[-1]] = Tensor.zero_ if is_b else partial(_draw_a, config.init_lora_weights)
     adapted.attach(module, weight, factors[0], factors[1], layer.scaling[name])
-    transposed = is_experts and module.is_transposed
+    # As peft sees it. Llama-4's stacks are transposed, but do not say so.
+    transposed = is_experts and getattr(module, "is_transposed", False)
     if is_linear(module) and (type(layer) is peft.tuners.lora.Linear or isinstance(module, nn.Linear)):
         transposed = output_dim(module) == 1
         adapted.adapt_linear(module, getattr(layer.lora_dropout[name], "p", 0.0))

@@ -7,6 +7,7 @@ from torch import nn
 
 from sennit.core.weights import own_parameters
 from sennit.errors import ModelError, OptionError
+from sennit.model.dense_experts import is_dense_experts
 from sennit.model.linear import is_linear, output_dim
 from sennit.model.structure import find_experts
 from sennit.model.towers import modules_in_towers
@@ -41,7 +42,8 @@ def choose_targets(model: nn.Module, names: Sequence[str] = (), towers: bool = F
 
 def _candidates(model: nn.Module) -> tuple[list[str], list[str], list[str]]:
     """The language model's default targets, its others, and the towers'."""
-    experts, beside_text = find_experts(model), modules_in_towers(model)
+    experts = {*find_experts(model), *(path for path, module in model.named_modules() if is_dense_experts(module))}
+    beside_text = modules_in_towers(model)
     kinds = "(Attention|MLA|DeltaNet)$" if experts else "(Attention|MLA|DeltaNet|MLP)$"
     usual, others, in_towers = list[str](), list[str](), list[str]()
     for path, module in model.named_modules():

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import AddedToken
+from transformers import AddedToken
 
 from sennit.errors import ModelError, OptionError
 from sennit.files.opening import grow_vocabulary, open_model
