@@ -37,7 +37,7 @@ _HOMES = {
     "verify": "verification",
     "Verdict": "verification",
 }
-_PUBLIC_MODULES = ("moe", "tensor")
+_PUBLIC_MODULES = ("moe", "optim", "tensor")
 
 
 def __getattr__(name: str) -> Any:

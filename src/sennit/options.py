@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from sennit.errors import OptionError
 
 AXES = ("pp", "dp", "tp")
+OFFLOADS = ("optimizer", "weights", "activations")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,10 @@ class Options:
     """Limit on the global gradient norm."""
     recompute: bool = False
     """Keep only each block's input, and run the block again in backward."""
+    offload: tuple[str, ...] = ()
+    """What waits in host memory: any of optimizer, weights and activations. The last turns recompute on."""
+    quantize: Literal["nf4", "int8"] | None = None
+    """Pack the frozen experts into 4 or 8 bits. This rounds them, and so changes the model."""
     compile: bool = False
     """Run the dense parts of each block through torch.compile."""
     kernels: Literal["torch", "triton"] = "torch"
@@ -61,11 +66,15 @@ class Options:
                 require_choice(field.name, value, (True, False))
         for name in ("ep", "tp", "pp"):
             require_count(name, getattr(self, name))
-        for name, example in (("cut", "[6, 6]"), ("order", repr(AXES))):
+        for name, example in (("cut", "[6, 6]"), ("order", repr(AXES)), ("offload", "['optimizer']")):
             if isinstance(value := getattr(self, name), list | tuple):
                 object.__setattr__(self, name, tuple(value))
             elif value is not None or name == "order":
                 raise OptionError(f"{name}={value!r} must be a list, such as {example}.")
+        for kind in self.offload or ():
+            require_choice("offload", kind, OFFLOADS)
+        object.__setattr__(self, "offload", tuple(kind for kind in OFFLOADS if kind in (self.offload or ())))
+        require_choice("quantize", self.quantize, ("nf4", "int8", None))
         if self.compile and self.pp > 1 and self.schedule == "zero-bubble":
             raise OptionError(
                 "compile=True finds the gradients of inputs and weights together, and schedule='zero-bubble' needs "
@@ -82,6 +91,10 @@ class Options:
         require_number("z_weight", self.z_weight, allow_zero=True)
         if self.balance_weight is not None:
             require_number("balance_weight", self.balance_weight, allow_zero=True)
+
+    @property
+    def recomputes(self) -> bool:
+        return self.recompute or "activations" in self.offload
 
     @property
     def stages(self) -> int:

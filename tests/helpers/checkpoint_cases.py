@@ -21,7 +21,7 @@ def start(make_model, make_optimizer=adam, scrambled=False, **options):
 def whole_state(engine):
     step = engine._step
     held, states = [weight for weight in step.blueprint.weights if weight.held], step.updater.optimizer.state
-    found = gather_everywhere(step.blueprint.weights, {weight: weight.master for weight in held}, step.world)
+    found = gather_everywhere(step.blueprint.weights, {weight: weight.values for weight in held}, step.world)
     for key in ("exp_avg", "exp_avg_sq"):
         moments = {weight: states.get(weight.master, {}).get(key, weight.master * 0) for weight in held}
         found |= {

@@ -248,6 +248,7 @@ class StandIn(TorchDispatchMode):
             "cpu": lambda tensor: to(tensor, "cpu"),
             "cuda": lambda tensor, device=None, non_blocking=False: to(tensor, "cuda", non_blocking=non_blocking),
             "pin_memory": lambda tensor: tensor.clone(),
+            "is_pinned": lambda tensor: True,
             "record_stream": lambda tensor, stream: None,
             "tolist": tolist,
             "numpy": numpy,

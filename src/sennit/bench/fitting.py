@@ -1,6 +1,5 @@
 """Estimates, before any weight exists, whether the layout fits, and whether stock transformers does."""
 
-import os
 from typing import Any
 
 import torch
@@ -11,14 +10,15 @@ from sennit.errors import LayoutError, ModelError
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy, ModelPiece
 from sennit.plan.search import estimate
-from sennit.plan.workload import USABLE, Speeds, Workload, parse_bytes, show_bytes
+from sennit.plan.workload import USABLE, show_bytes
+from sennit.train.fitting import workload_here
 
 
 def check_fit(
     model: Any, stored: torch.dtype, settings: BenchSettings, options: Options, world: World
 ) -> tuple[int | None, str]:
     """Refuses a layout that will not fit. Returns the micro-batch for stock transformers, or None, and a note on it."""
-    task = _workload(settings, options, world)
+    task = workload_here(world, options, settings.memory, settings.batch, settings.seq_len)
     try:
         anatomy = Anatomy(model, task, options, stored)
     except ModelError as error:
@@ -33,7 +33,7 @@ def check_fit(
         return None, f"Stock transformers did not run: DDP needs a row for each rank. Use --batch {task.ranks}."
     share = -(-task.batch // task.ranks)
     rows = min(share, options.micro_batch or share)
-    while (needed := _stock_bytes(model, anatomy, task.seq_len, rows, options.recompute) / USABLE) > task.memory:
+    while (needed := _stock_bytes(model, anatomy, task.seq_len, rows, options.recomputes) / USABLE) > task.memory:
         if rows == 1:
             return None, (
                 f"Stock transformers does not fit: with one row in a pass, a rank needs about {show_bytes(needed)}, "
@@ -45,18 +45,6 @@ def check_fit(
     if options.precision != "fp32":
         note += f" Its weights and AdamW's state are {options.precision}, which is less work than Sennit's fp32 ones."
     return rows, note
-
-
-def _workload(settings: BenchSettings, options: Options, world: World) -> Workload:
-    device, ranks_here = world.device, int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
-    if settings.memory is not None:
-        memory = parse_bytes(settings.memory)
-    elif device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_here
-    speeds = Speeds.usual(device.type, options.precision)
-    return Workload(world.size, ranks_here, memory, settings.batch, settings.seq_len, device.type, speeds)
 
 
 def _stock_bytes(model: Any, anatomy: Anatomy, length: int, rows: int, recompute: bool) -> float:

@@ -33,6 +33,9 @@ class _RandomFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._names
 
+    def packing(self, name: str) -> None:
+        """They are plain."""
+
     def dtype(self, name: str) -> torch.dtype:
         return self._dtype
 

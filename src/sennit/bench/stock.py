@@ -22,7 +22,7 @@ def measure_stock(settings: BenchSettings, options: TrainOptions, ours: Result) 
         keywords = {"dtype": DTYPES[ours.precision], "attn_implementation": settings.attn_implementation}
         model = build_model(config, settings.trust_remote_code, keywords, str(world.device)).train()
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    if options.recompute:
+    if options.recomputes:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     model = add_lora(model, settings.lora_rank) if settings.lora_rank else model
     optimizer = adamw(model)

@@ -27,6 +27,18 @@ class Region:
     def indices(self, dim: int) -> list[int]:
         return [index for run in self.runs[dim] for index in run]
 
+    def places(self, whole: Sequence[int], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where each stored row starts in the flattened whole, and where each stored column is in its row."""
+        ranges = self.runs or ((range(1),),)
+        *leading, columns = (
+            torch.cat([torch.arange(run.start, run.stop, device=device) for run in runs or [range(0)]])
+            for runs in ranges
+        )
+        starts = columns.new_zeros(1)
+        for indices, next_length in zip(leading, whole[1:], strict=True):
+            starts = (starts[:, None] + indices).flatten() * next_length
+        return starts, columns
+
     def keep(self, dim: int, *wanted: range) -> "Region":
         """The part of this region at the `wanted` stored positions along `dim`."""
         kept: list[range] = []
@@ -47,7 +59,7 @@ class Region:
                 tuple(slice(start, start + len(run)) for run, start in block),
             )
 
-    def take(self, whole: Any, stored: torch.Tensor) -> None:
+    def take(self, whole: Any, stored: Any) -> None:
         """Fills `stored` from `whole`, which may be a lazy slice of a file."""
         for outer, inner in self.boxes():
             stored[inner] = whole[outer]

@@ -2,16 +2,33 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import nn
 
-from sennit.core.region import Region
+from sennit.core.region import Box, Region
 from sennit.core.torch_private import unsaved_buffers
 from sennit.core.world import Group
 
+if TYPE_CHECKING:
+    from sennit.kernels.packing import Packing
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Values(Protocol):
+    """A tensor, or what stands for one that is stored in another form."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __getitem__(self, index: Box, /) -> torch.Tensor: ...
+
+    def __setitem__(self, index: Box, values: torch.Tensor, /) -> None: ...
 
 
 @dataclass(eq=False)
@@ -43,8 +60,18 @@ class Weight:
     """The groups over which the gradient is all-reduced, apart from what FSDP reduces."""
     gathered_shape: torch.Size | None = None
     """If FSDP manages it, the shape that a pass sees: that of `region` before ZeRO cut it."""
+    packing: "Packing | None" = None
+    """If it is a frozen stack that is stored in 4 or 8 bits."""
+    may_split: bool = False
+    """Whether the optimizer can update a master weight whose upper half is the working copy."""
+    is_on_host: bool = False
+    """Whether the master weight, and any gradient sum and optimizer state, lie in host memory."""
+    is_paged: bool = False
+    """Whether what the model sees is on the device only while its block runs."""
     master: torch.Tensor = field(init=False)
     """The stored part: a plain tensor, which the optimizer updates."""
+    values: Values = field(init=False)
+    """Reads and writes the stored part's values. It is `master` itself, unless that is packed or split."""
 
     @property
     def name(self) -> str:

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from sennit.core.layout import Layout
-from sennit.core.weights import Weight
+from sennit.core.weights import Values, Weight
 from sennit.engine.report import Report, merge
 from sennit.engine.step import Step
 from sennit.errors import DataError, LayoutError, OptionError
+from sennit.files.checkpoint.base import Base
 from sennit.files.checkpoint.saver import Saver
 from sennit.files.export import Contents, export_model
 from sennit.files.gather import Gatherer, gather_everywhere, masters
@@ -29,9 +30,9 @@ log = logging.getLogger("sennit")
 class Engine:
     """Made by `parallelize`. Every rank makes the same calls, in the same order."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, base: Base) -> None:
         self._step = step
-        self._saver = Saver(step.blueprint, step.parallel, step.updater, step.rebalancer, step.randomness)
+        self._saver = Saver(step.blueprint, step.parallel, step.updater, step.rebalancer, step.randomness, base)
         self._since_update: Report | None = None
         self._seconds: dict[str, float] = {}
         # The state of a hand-written loop.
@@ -219,7 +220,7 @@ class Engine:
                 "in its place, or engine.step() in a DeepSpeed script."
             )
 
-    def _gather(self, weights: list[Weight], parts: Mapping[Weight, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _gather(self, weights: list[Weight], parts: Mapping[Weight, Values]) -> dict[str, torch.Tensor]:
         wholes, adapter = gather_everywhere(weights, parts, self._step.world), self._step.blueprint.adapter
         return adapter.in_peft_form(wholes, adapter.names) if adapter else wholes
 

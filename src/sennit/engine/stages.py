@@ -1,25 +1,31 @@
 """`parallelize`: plans, joins the ranks, applies the plans, and loads the weights."""
 
 import logging
+import socket
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from sennit.core.groups import Groups
 from sennit.core.layout import Layout
+from sennit.core.memory import host_memory
 from sennit.core.weights import Weight
 from sennit.core.world import World
 from sennit.engine.engine import Engine
 from sennit.engine.step import Step
-from sennit.errors import ModelError, OptionError
+from sennit.errors import LayoutError, ModelError, OptionError
+from sennit.files.checkpoint.base import Base
 from sennit.files.loading import Loader
 from sennit.kernels.experts.grouped import require_triton
 from sennit.model import traits
 from sennit.model.activation_checkpointing import outputs_that_backward_never_reads, recompute_in_backward
 from sennit.model.blueprint import LAID_OUT, Blueprint
 from sennit.model.compiling import compile_dense_parts
+from sennit.model.input_offload import InputOffload
 from sennit.model.linear import tune_linear_layers
 from sennit.model.norms import fuse_norms
 from sennit.model.structure import check_model, find_experts
@@ -27,10 +33,12 @@ from sennit.objective.balancing import Balancing
 from sennit.objective.batch import Batch
 from sennit.objective.objective import Objective
 from sennit.objective.task import CountFunction, LossFunction, Task
+from sennit.optim import LeanAdamW
 from sennit.options import Options
 from sennit.parallel.apply import Parallel
 from sennit.parallel.plan import Plans
 from sennit.parallel.zero.optimizer import check_optimizer, rebind
+from sennit.parallel.zero.plan import host_bytes
 
 log = logging.getLogger("sennit")
 
@@ -59,11 +67,15 @@ def parallelize(
     inputs = None if example is None else task.inputs(example, with_loss=True)
     plans = Plans.of(blueprint, settings, tp_plan, inputs, layout.ranks, loss_fn is None and not World.expects_gpus())
     loader = Loader(blueprint.model, blueprint.weights, blueprint.adoption.fresh)
+    for weight in blueprint.weights:
+        weight.may_split = weight.trainable and isinstance(optimizer, LeanAdamW)
 
     # Join the other ranks.
     world = World.join()
     seed = _agree(world, settings, blueprint.weights)
     _check_on_ranks(world, settings, balancing)
+    if settings.offload:
+        _require_host_memory(plans, blueprint, Groups(layout, world.rank), world)
 
     # Apply. From here on the model and the optimizer change.
     vars(blueprint.model)[LAID_OUT] = True
@@ -77,7 +89,8 @@ def parallelize(
     rebind(optimizer, blueprint.by_tensor)
     blueprint.release_originals()
     objective = Objective(task, balancing, settings, parallel.groups, world)
-    return Engine(Step(blueprint, parallel, objective, optimizer, settings, seed))
+    base = Base(loader.frozen_from_files(), world)
+    return Engine(Step(blueprint, parallel, objective, optimizer, settings, seed), base)
 
 
 def _check(blueprint: Blueprint, optimizer: torch.optim.Optimizer, layout: Layout, settings: Options) -> None:
@@ -111,6 +124,19 @@ def _check_on_ranks(world: World, settings: Options, balancing: Balancing) -> No
         log.warning("rebalance_every has no effect: with ep=1 every rank has all experts.")
 
 
+def _require_host_memory(plans: Plans, blueprint: Blueprint, groups: Groups, world: World) -> None:
+    weights = [replace(weight, summed_over=[]) for weight in blueprint.weights]
+    plans.shard(weights, groups)
+    mine = socket.gethostname(), sum(host_bytes(weight, blueprint.dtype) for weight in weights), host_memory()
+    ranks = world.gather_objects(mine)
+    for machine, _, present in ranks:
+        if (needed := sum(size for its_machine, size, _ in ranks if its_machine == machine)) > present:
+            raise LayoutError(
+                f"offload needs {needed / 2**30:,.1f} GiB of host memory on {machine}, which has "
+                f"{present / 2**30:,.1f} GiB. Offload less, use LeanAdamW or adapters, or use more machines."
+            )
+
+
 def _trade_speed_and_memory(blueprint: Blueprint, parallel: Parallel, settings: Options) -> None:
     """The patches that have nothing to do with other ranks."""
     device = parallel.world.device
@@ -120,9 +146,11 @@ def _trade_speed_and_memory(blueprint: Blueprint, parallel: Parallel, settings: 
         # Zero-bubble asks for input and weight gradients in two backwards, and our function would compute both twice.
         tune_linear_layers(blueprint.model)
         fuse_norms(blueprint.model, blueprint.skeleton)
-    if traits.take_over_recomputation(blueprint.model) or settings.recompute:
+    if traits.take_over_recomputation(blueprint.model) or settings.recomputes:
+        link = parallel.storage.link
+        offload = InputOffload(link) if link and "activations" in settings.offload else None
         for block in blueprint.blocks:
-            recompute_in_backward(block, device)
+            recompute_in_backward(block, device, offload)
         unread = outputs_that_backward_never_reads(blueprint.skeleton) if parallel.experts.layers else set()
         for path, layer in zip(find_experts(blueprint.skeleton), parallel.experts.layers, strict=True):
             layer.backward_reads_output = path not in unread

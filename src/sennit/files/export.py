@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from sennit.core.weights import DTYPES, Weight
 from sennit.core.world import World
 from sennit.errors import ModelError, OptionError
 from sennit.files.adapters import ADAPTER_FILE
+from sennit.files.checkpoint.base import BaseReader, Reference, describe_packing
 from sennit.files.checkpoint.state import newest_state
 from sennit.files.checkpoint.tensors import Part, PartReader
 from sennit.files.form import FileForm
@@ -28,6 +30,7 @@ from sennit.files.opening import read_config
 from sennit.files.shards import Shard, plan_shards
 from sennit.files.source import Source
 from sennit.files.writers import AdapterWriter, ModelWriter, Writer
+from sennit.kernels.packing import PackedStack, Packing
 from sennit.model.adapted import factor_names
 from sennit.model.adapter import Adapter
 from sennit.model.building import build_model
@@ -120,7 +123,9 @@ def _assign(
     return queues
 
 
-def describe_model(skeleton: Any, weights: Sequence[Weight], adapter: Adapter | None) -> dict[str, Any]:
+def describe_model(
+    skeleton: Any, weights: Sequence[Weight], adapter: Adapter | None, references: Mapping[Weight, Reference]
+) -> dict[str, Any]:
     """What a checkpoint has to hold for `export_checkpoint`."""
     records = [
         {
@@ -129,6 +134,8 @@ def describe_model(skeleton: Any, weights: Sequence[Weight], adapter: Adapter | 
             "dtype": str(weight.dtype).removeprefix("torch."),
             "may_round": weight.is_parameter and not weight.keep_in_fp32,
         }
+        | ({"packing": describe_packing(weight.packing)} if weight.packing else {})
+        | ({"base": references[weight]} if weight in references else {})
         for weight in weights
     ]
     description = {"weights": records, "adapter": adapter and asdict(adapter)}
@@ -152,7 +159,7 @@ def export_checkpoint(
     """Runs in one process, with one file's values in memory at a time."""
     world = World()
     path, state = newest_state(checkpoint, world)
-    reader, weights = PartReader(path), []
+    reader, weights, references = PartReader(path), [], {}
     for record in state["model"]["weights"]:
         names, shape = record["names"], torch.Size(record["shape"])
         stored = reader.stored.get(WEIGHT.format(names[0]), torch.empty(0))
@@ -160,10 +167,24 @@ def export_checkpoint(
             raise OptionError(f"{path} is too old to know its source's types. Use bf16 or fp32, or resume it once.")
         came_in = getattr(torch, record["dtype"]) if "dtype" in record else stored.dtype
         weights.append(Weight(names, [], shape, came_in, record["may_round"], False, Region.whole(shape)))
+        weights[-1].packing = Packing(**record["packing"]) if "packing" in record else None
+        references[weights[-1]] = record.get("base")
+    base_reader = BaseReader(path, trust_remote_code)
+
+    @lru_cache(1)  # A stack is asked for in runs of experts, one after another.
+    def from_base(weight: Weight) -> Weight:
+        return base_reader.whole(weight, references[weight])
 
     def fetch(piece: Piece, _rank: int) -> torch.Tensor:
-        value = torch.empty(piece.region.shape, dtype=piece.dtype)
-        reader.fill({WEIGHT.format(piece.weight.name): Part(piece.weight.shape, piece.region, value)})
+        weight, value = piece.weight, torch.empty(piece.region.shape, dtype=piece.dtype)
+        if references[weight]:
+            piece.region.take(from_base(weight).values, value)
+        elif packing := weight.packing:
+            words = torch.empty(weight.shape[0], packing.nbytes // 4, dtype=torch.int32)
+            reader.fill({WEIGHT.format(weight.name): Part.whole(words)})
+            piece.region.take(PackedStack(words, packing), value)
+        else:
+            reader.fill({WEIGHT.format(weight.name): Part(weight.shape, piece.region, value)})
         return value
 
     adapter = state["model"].get("adapter")

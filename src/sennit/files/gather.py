@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from sennit.core.progress import note_file_progress
 from sennit.core.region import Box, Region
-from sennit.core.weights import Weight
+from sennit.core.weights import Values, Weight
 from sennit.core.world import World
 
 
@@ -35,7 +35,7 @@ Fetch = Callable[[Piece, int], torch.Tensor | None]
 
 
 class Gatherer:
-    def __init__(self, weights: Sequence[Weight], parts: Mapping[Weight, torch.Tensor], world: World) -> None:
+    def __init__(self, weights: Sequence[Weight], parts: Mapping[Weight, Values], world: World) -> None:
         """A collective. `parts` has the held weights' values."""
         self._parts, self._world = parts, world
         self._owned: dict[Weight, dict[int, Region]] = defaultdict(dict)
@@ -56,7 +56,7 @@ class Gatherer:
         gathered = torch.zeros(piece.region.shape, dtype=piece.dtype) if me == rank else None
         for owner, place, stored in self._blocks(piece):
             if owner == me:
-                block = self._parts[piece.weight].detach()[stored].to("cpu", piece.dtype).contiguous()
+                block = self._parts[piece.weight][stored].detach().to("cpu", piece.dtype).contiguous()
                 if gathered is None:
                     dist.send(block, rank, group=group)
                 else:
@@ -80,13 +80,13 @@ class Gatherer:
                     yield owner, place, stored
 
 
-def masters(weights: Sequence[Weight]) -> dict[Weight, torch.Tensor]:
+def masters(weights: Sequence[Weight]) -> dict[Weight, Values]:
     """This rank's shards of the master weights."""
-    return {weight: weight.master for weight in weights if weight.held}
+    return {weight: weight.values for weight in weights if weight.held}
 
 
 def gather_everywhere(
-    weights: Sequence[Weight], parts: Mapping[Weight, torch.Tensor], world: World
+    weights: Sequence[Weight], parts: Mapping[Weight, Values], world: World
 ) -> dict[str, torch.Tensor]:
     gatherer, wholes = Gatherer(weights, parts, world), {}
     for weight in weights:

@@ -2,14 +2,17 @@
 
 import zlib
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
 from sennit.core.randomness import seeded
+from sennit.core.region import Region
 from sennit.core.weights import Weight
 from sennit.core.world import World
 from sennit.errors import ModelError
+from sennit.files.reading import CHUNK_ELEMENTS, WeightFiles
 from sennit.model.origin import Origin, find_origins, loaded_from_adapter
 from sennit.model.structure import joined
 
@@ -57,15 +60,23 @@ class Loader:
                 whole = whole.to(world.device, copy=group.index > 0).contiguous()
                 group.broadcast(whole.view(-1).view(torch.uint8))
             if weight.held:
-                weight.region.take(whole, weight.master)
+                weight.region.take(whole, weight.values)
         for weight in (weight for weight in self._fresh if weight.held):
             with seeded(zlib.crc32(f"{seed} {weight.name}".encode()), world.device):
                 self._fresh[weight](whole := torch.empty(weight.shape))
-            weight.region.take(whole, weight.master)
+            weight.region.take(whole, weight.values)
         with world.together():
             for weight, (origin, name) in self._origins.items():
                 if weight.held and weight.master.numel():
-                    origin.source(name).read(name, weight.region, weight.master)
+                    read_into(weight, origin.source(name), name)
+
+    def frozen_from_files(self) -> dict[Weight, tuple[Origin, str]]:
+        """With each one's name in its origin."""
+        return {
+            weight: (origin, name)
+            for weight, (origin, name) in self._origins.items()
+            if weight.is_parameter and not weight.trainable and origin.in_files(name) and origin.opened_from
+        }
 
     def _require_one_commit(self, world: World) -> None:
         """Ranks that opened the model with no store between them have each asked the Hub, or their own cache."""
@@ -76,3 +87,21 @@ class Loader:
                     f"Rank 0 opened the model at commit {', '.join(sorted(first))}, but rank {rank} at "
                     f"{', '.join(sorted(commits))}. Give open_model one of them as the revision."
                 )
+
+
+def read_into(weight: Weight, source: Any, name: str) -> None:
+    """A weight that is stored in another form is never whole in fp32, unless its source has to draw it so."""
+    region, values = weight.region, weight.values
+    if isinstance(values, torch.Tensor):
+        source.read(name, region, values)
+    elif weight.packing and isinstance(source, WeightFiles) and source.packing(name) == weight.packing:
+        source.read_packed(name, region, weight.packing.parts(weight.master.zero_()))
+    elif not region.runs or not (isinstance(source, WeightFiles) and source.reads_rows(name)):
+        source.read(name, region, whole := torch.empty(region.shape))
+        Region.whole(region.shape).take(whole, values)
+    else:
+        length = max(1, CHUNK_ELEMENTS // max(1, region.shape[1:].numel()))
+        for start in range(0, region.shape[0], length):
+            part = region.keep(0, range(start, start + length))
+            source.read(name, part, rows := torch.empty(part.shape))
+            values[(slice(start, start + length),)] = rows

@@ -91,7 +91,11 @@ def describe_files(model: Any) -> str:
     if origin.files is None:
         return "It has no weights, and starts from random ones."
     packing, unused = origin.opened_from and origin.opened_from.packing, origin.files.unused
-    said = [f"Its {packing.name} weights are unpacked as they are read."] if packing else []
+    said = (
+        [f"Its {packing.name} weights are unpacked as they are read, but frozen experts stay packed."]
+        if packing
+        else []
+    )
     if unused:
         said.append(
             f"Tensors in its files that it does not use, and that do not train: {len(unused):,}, such as {unused[0]}."

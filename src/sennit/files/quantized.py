@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from sennit.errors import ModelError
-from sennit.files.entries import Entry
+from sennit.files.entries import TYPES, Entry
+from sennit.kernels.packing import Packing
 
-FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 FOR_ACTIVATIONS = re.compile(r"[._](input_scale|activation_scale|[kv]_scale|kv_scale)$")
 """Scales that only a quantized kernel has a use for."""
 
@@ -21,14 +21,19 @@ FOR_ACTIVATIONS = re.compile(r"[._](input_scale|activation_scale|[kv]_scale|kv_s
 class Packed(Entry):
     """Its values are read exactly, in fp32. Where it needs a type of its own, that is bf16."""
 
-    unpack: Callable[[range], Tensor]
+    packing: Packing
+    read_parts: Callable[[range], tuple[Tensor, Tensor]]
+    """The codes and the scales of a run along the first dimension."""
 
     def read(self, rows: range | None = None) -> Tensor:
-        return self.unpack(range(self.shape[0]) if rows is None else rows)
+        values = self.packing.unpack(*self.read_parts(range(self.shape[0]) if rows is None else rows))
+        return values.mT if self.packing.transposed else values
 
 
 class Format(NamedTuple):
     name: str
+    like: Packing
+    """What its experts' packing has in common, as far as a config tells."""
     join: Callable[[Entry, Callable[..., Entry]], Packed | None]
     """Gets an entry, and a function that takes the entry of another key away. None if it is no packed tensor."""
 
@@ -40,11 +45,11 @@ def format_of(config: Mapping[str, Any], where: str) -> Format | None:
         return None
     method = str(settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed format"))
     if method == "mxfp4":
-        return Format("MXFP4", _join_mxfp4)
+        return Format("MXFP4", Packing("mxfp4", 0, 0, True, 32, "float8_e8m0fnu"), _join_mxfp4)
     if method == "fp8":
         block = settings.get("weight_block_size")
         if isinstance(block, list | tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block):
-            return Format("block FP8", partial(_join_fp8, *block))
+            return Format("block FP8", Packing("fp8", 0, 0, block=block[1]), partial(_join_fp8, *block))
         method = "FP8 without weight_block_size"
     if method == "compressed-tensors":
         schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
@@ -53,7 +58,8 @@ def format_of(config: Mapping[str, Any], where: str) -> Format | None:
         }
         is_plain = settings.get("format") == "pack-quantized" and not settings.get("transform_config")
         if is_plain and len(kinds) == 1 and (kind := next(iter(kinds)))[:3] == ("int", 4, True):
-            return Format("INT4", partial(_join_int4, max(0, kind[3] or 0)))
+            group = max(0, kind[3] or 0)
+            return Format("INT4", Packing("int4", 0, 0, False, group or 2**31, "bfloat16"), partial(_join_int4, group))
         names = sorted({f"{'a' * (not it[2])}symmetric {it[0]}{it[1]}" for it in kinds})
         method += f" ({', '.join([str(settings.get('format')), *names])})"
     raise ModelError(
@@ -84,12 +90,6 @@ def unpacked(entries: Sequence[Entry], packing: Format) -> list[Entry]:
     return [*joined, *(entry for key, entry in left.items() if not FOR_ACTIVATIONS.search(key))]
 
 
-def _nibbles(packed: Tensor) -> Tensor:
-    """Two values in a byte, the low half first."""
-    as_bytes = packed.view(torch.uint8)
-    return torch.stack([as_bytes & 15, as_bytes >> 4], dim=-1).flatten(-2)
-
-
 def _join_mxfp4(blocks: Entry, take: Callable[..., Entry]) -> Packed | None:
     """Blocks are [experts, out, in / 32, 16], each scaled by a power of two. The model's stack is transposed."""
     if not blocks.key.endswith("_blocks") or blocks.dtype != "U8" or len(blocks.shape) != 4:
@@ -97,12 +97,11 @@ def _join_mxfp4(blocks: Entry, take: Callable[..., Entry]) -> Packed | None:
     key, (experts, outputs, groups, width) = blocks.key.removesuffix("_blocks"), blocks.shape
     scales = take(f"{key}_scales", blocks.shape[:3])
 
-    def unpack(rows: range) -> Tensor:
-        table = torch.tensor([*FP4_MAGNITUDES, *(-value for value in FP4_MAGNITUDES)])
-        powers = scales.read(rows).view(torch.float8_e8m0fnu).float()
-        return table[_nibbles(blocks.read(rows)).int()].mul_(powers[..., None]).flatten(2).mT
+    def read_parts(rows: range) -> tuple[Tensor, Tensor]:
+        return blocks.read(rows).flatten(2), scales.read(rows).view(torch.float8_e8m0fnu)
 
-    return Packed(blocks.file, key, (experts, 2 * groups * width, outputs), "BF16", 0, unpack)
+    packing = Packing("mxfp4", outputs, 2 * groups * width, True, 2 * width, "float8_e8m0fnu")
+    return Packed(blocks.file, key, (experts, packing.columns, outputs), "BF16", 0, packing, read_parts)
 
 
 def _join_fp8(height: int, width: int, values: Entry, take: Callable[..., Entry]) -> Packed | None:
@@ -112,12 +111,14 @@ def _join_fp8(height: int, width: int, values: Entry, take: Callable[..., Entry]
     *experts, outputs, inputs = values.shape
     scales = take(f"{values.key}_scale_inv", (*experts, -(-outputs // height), -(-inputs // width)))
 
-    def unpack(rows: range) -> Tensor:
+    def read_parts(rows: range) -> tuple[Tensor, Tensor]:
+        """Each row gets its blocks' scales, so that matrices can be joined where a block is partial."""
         by_block, mine = (scales.read(rows), range(outputs)) if experts else (scales.read(), rows)
         by_row = by_block.float()[..., torch.arange(mine.start, mine.stop) // height, :]
-        return values.read(rows).float().mul_(by_row.repeat_interleave(width, dim=-1)[..., :inputs])
+        return values.read(rows).view(torch.uint8), by_row
 
-    return Packed(values.file, values.key, values.shape, "BF16", 0, unpack)
+    packing = Packing("fp8", outputs, inputs, block=width)
+    return Packed(values.file, values.key, values.shape, "BF16", 0, packing, read_parts)
 
 
 def _join_int4(group: int, words: Entry, take: Callable[..., Entry]) -> Packed | None:
@@ -131,8 +132,8 @@ def _join_int4(group: int, words: Entry, take: Callable[..., Entry]) -> Packed |
     length = group or inputs
     scales = take(f"{key}_scale", (outputs, -(-inputs // length)))
 
-    def unpack(rows: range) -> Tensor:
-        by_value = scales.read(rows).float().repeat_interleave(length, dim=-1)[:, :inputs]
-        return _nibbles(words.read(rows))[:, :inputs].float().sub_(8).mul_(by_value)
+    def read_parts(rows: range) -> tuple[Tensor, Tensor]:
+        return words.read(rows).view(torch.uint8)[:, : -(-inputs // 2)], scales.read(rows)
 
-    return Packed(words.file, key, (outputs, inputs), "BF16", 0, unpack)
+    packing = Packing("int4", outputs, inputs, False, length, str(TYPES[scales.dtype]).removeprefix("torch."))
+    return Packed(words.file, key, (outputs, inputs), "BF16", 0, packing, read_parts)

@@ -1,7 +1,9 @@
 """Reads parts of a model's weights from its files."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from sennit.core.weights import list_weights
 from sennit.errors import ModelError
 from sennit.files.conversions import Conversion, Conversions
 from sennit.files.entries import FLOATS, Entry
+from sennit.files.quantized import Packed
+from sennit.kernels.packing import Packing
 
 CHUNK_ELEMENTS = 2**22
 """How much of a tensor is read at once, unless one row or expert has more."""
@@ -37,9 +41,40 @@ class WeightFiles:
     def dtype(self, name: str) -> torch.dtype:
         return FLOATS.get(self._conversions[name][0].first.dtype, torch.float32)
 
+    def reads_rows(self, name: str) -> bool:
+        """Whether a run of its rows can be read without the others."""
+        conversion, _ = self._conversions[name]
+        return conversion.converter is None or conversion.experts > 0
+
+    def packing(self, name: str) -> Packing | None:
+        """Of a stack of experts whose codes and scales can be put together as they are."""
+        conversion, _ = self._conversions[name]
+        entries = [entry for entries in conversion.entries.values() for entry in entries]
+        packings = {entry.packing if isinstance(entry, Packed) else None for entry in entries}
+        if len(packings) > 1 or (packing := packings.pop()) is None or not self.reads_rows(name):
+            return None
+        if conversion.converter is None:
+            return replace(packing, transposed=packing.transposed != conversion.is_transposed)
+        _, rows, columns = self._expected[name].shape
+        return replace(packing, rows=rows) if columns == packing.columns and not packing.transposed else None
+
+    def read_packed(self, name: str, region: Region, parts: Sequence[Tensor]) -> None:
+        """Fills the codes and the scales of the region's experts."""
+        conversion, made = self._conversions[name]
+        for slot, expert in enumerate(region.indices(0)):
+            one = range(expert, expert + 1)
+            for which, part in enumerate(parts):
+                read = partial(_packed_part, which, None if conversion.converter else one)
+                found = (
+                    conversion.convert(self._skeleton, read, one)[made]
+                    if conversion.converter
+                    else read(conversion.first)
+                )
+                part[slot : slot + 1].view(torch.uint8).copy_(found)
+
     def read(self, name: str, region: Region, stored: Tensor) -> None:
         conversion, made = self._conversions[name]
-        if not region.runs or not (conversion.converter is None or conversion.experts):
+        if not region.runs or not self.reads_rows(name):
             region.take(conversion.convert(self._skeleton, _whole)[made], stored)
             return
         length, done = max(1, CHUNK_ELEMENTS // max(1, math.prod(self._expected[made].shape[1:]))), 0
@@ -61,6 +96,11 @@ class WeightFiles:
 
 def _whole(entry: Entry) -> Tensor:
     return entry.read()
+
+
+def _packed_part(which: int, rows: range | None, entry: Any) -> Tensor:
+    """As bytes, since PyTorch cannot stack every type of scale."""
+    return entry.read_parts(range(entry.shape[0]) if rows is None else rows)[which].contiguous().view(torch.uint8)
 
 
 def _rows(rows: range) -> Callable[[Entry], Tensor]:

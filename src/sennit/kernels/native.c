@@ -2,6 +2,9 @@
 // A `value` is stored in the type of a pass, and the file is compiled once for each. All arithmetic is in fp32.
 
 #include <stdint.h>
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
 
 typedef union { float number; uint32_t bits; } word;
 
@@ -112,4 +115,34 @@ void rms_norm_backward(int64_t threads, int64_t rows, int64_t width, int64_t run
                 grad_weight[first / run * width + at] += widen(grad[at]) * widen(x[at]) * scale;
             }
         }
+}
+
+// A row is one block of `width` 4-bit codes, a multiple of 32. `shift` brings a byte's first code to its low half.
+void unpack_nibbles(int64_t threads, int64_t rows, int64_t width, int64_t shift, const uint8_t *codes, const float *scales,
+                    const float *table, value *output) {
+    EACH_ROW {
+        const uint8_t *bytes = codes + row * width / 2;
+        value *values = output + row * width;
+#if defined(__AVX512F__) && !defined(__clang__)
+        // The block's 16 possible values fit in one register, and a shuffle looks 16 codes up at once.
+        typedef uint32_t words __attribute__((vector_size(64), aligned(1), may_alias));
+        typedef float numbers __attribute__((vector_size(64), aligned(1), may_alias));
+        words scaled = (words)(*(const numbers *)table * scales[row]);
+        if (sizeof(value) == 2) scaled = (scaled + 0x7fff + (scaled >> 16 & 1)) >> 16;
+        for (int64_t at = 0; at < width; at += 32) {
+            words both = (words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)(bytes + at / 2)));
+            words first = __builtin_shuffle(scaled, both >> shift), second = __builtin_shuffle(scaled, both >> (4 - shift));
+            words *room = (words *)(values + at), in_turn = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+            if (sizeof(value) == 2) room[0] = first | second << 16;
+            else room[0] = __builtin_shuffle(first, second, in_turn), room[1] = __builtin_shuffle(first, second, in_turn + 8);
+        }
+#else
+        value scaled[16];
+        for (int code = 0; code < 16; code++) scaled[code] = narrow(table[code] * scales[row]);
+        for (int64_t at = 0; at < width / 2; at++) {
+            values[2 * at] = scaled[bytes[at] >> shift & 15];
+            values[2 * at + 1] = scaled[bytes[at] >> (4 - shift) & 15];
+        }
+#endif
+    }
 }

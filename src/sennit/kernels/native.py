@@ -1,4 +1,4 @@
-"""Compiles `native.c` for this processor on first use. Where there is no C compiler, PyTorch does its work."""
+"""Compiles the C files here for this processor on first use. Where there is no C compiler, PyTorch does its work."""
 
 import ctypes
 import hashlib
@@ -14,27 +14,28 @@ import torch
 from torch import Tensor, nn
 
 log = logging.getLogger("sennit")
-SOURCE = Path(__file__).with_suffix(".c")
 FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC")
 TYPES = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
 
 
 @cache
-def library(dtype: torch.dtype) -> Any:
+def library(dtype: torch.dtype, name: str = "native") -> Any:
     """None if it cannot be built. `CC` names the compiler, and an empty `CC` asks for none."""
     compiler, capabilities = os.environ.get("CC", "cc").split(), torch.cpu.get_capabilities()
     if not compiler:
         return None
     # torch's own choice of 512-bit vectors, which gcc would not make.
     command = [*compiler, *FLAGS, TYPES[dtype], *["-mprefer-vector-width=512"] * bool(capabilities.get("avx512_f"))]
+    command += ["-ffp-contract=off"] * (name == "lean_adamw")
+    source = Path(__file__).with_name(f"{name}.c")
     # A home folder may be shared by machines with other processors.
-    digest = hashlib.sha256(repr((SOURCE.read_bytes(), command, sorted(capabilities.items()))).encode()).hexdigest()
+    digest = hashlib.sha256(repr((source.read_bytes(), command, sorted(capabilities.items()))).encode()).hexdigest()
     try:
         built = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sennit", f"native-{digest[:16]}.so")
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=built.parent) as draft:
-                subprocess.run([*command, SOURCE, "-o", f"{draft}/so"], check=True, capture_output=True, timeout=120)
+                subprocess.run([*command, source, "-o", f"{draft}/so"], check=True, capture_output=True, timeout=120)
                 os.replace(f"{draft}/so", built)
         return ctypes.CDLL(str(built))
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
@@ -49,6 +50,11 @@ def takes(*tensors: Tensor) -> bool:
 
 
 def call(name: str, dtype: torch.dtype, rows: int, width: int, *arguments: Tensor | int) -> None:
-    """`dtype` is that of the kernel's `value`s. The caller vouches for each tensor's type, size and layout."""
+    """`dtype` is that of the kernel's `value`s."""
+    run(getattr(library(dtype), name), rows, width, *arguments)
+
+
+def run(kernel: Any, rows: int, width: int, *arguments: Tensor | int) -> None:
+    """The caller vouches for each tensor's type, size and layout."""
     values = (each if isinstance(each, int) else each.data_ptr() for each in arguments)
-    getattr(library(dtype), name)(*map(ctypes.c_int64, (torch.get_num_threads(), rows, width, *values)))
+    kernel(*map(ctypes.c_int64, (torch.get_num_threads(), rows, width, *values)))

@@ -18,6 +18,7 @@ HAS_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512" and not IS_INTEL
 )
 ROW_STEP = 16
+WIDENED_ELEMENTS = 2**21
 LEAST_WEIGHT = 2**14
 """With fewer elements in a weight, the call costs more than it saves."""
 
@@ -57,7 +58,10 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
     if _suits_onednn(left, right):
         return onednn_linear(left, right.T)
     if _is_widened(right):
-        return multiply(left.float(), right.float()).to(left.dtype)
+        # In slabs, since a whole head in fp32 can take gigabytes.
+        wide, slabs = left.float(), right.split(max(256, WIDENED_ELEMENTS // len(right)), dim=1)
+        products = [multiply(wide, slab.float()).to(left.dtype) for slab in slabs]
+        return torch.cat(products, dim=1) if products[1:] else products[0]
     return left @ right
 
 

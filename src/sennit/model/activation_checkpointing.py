@@ -1,5 +1,6 @@
 """Activation checkpointing: a block keeps only its input, and runs again in backward. The option is `recompute`."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,12 @@ from sennit.core.torch_private import tree_map_only
 from sennit.core.world import HOST
 from sennit.model.attention import SHAPE_ONLY, use_portable_attention
 from sennit.model.ghost import SkipProducts, example_inputs, ghost_of
+from sennit.model.input_offload import InputOffload
 from sennit.model.patches import Forward, Patch, replace_forward, wrap_forward
 from sennit.model.structure import find_block_lists, find_experts
 
 
-def recompute_in_backward(block: nn.Module, device: torch.device) -> None:
+def recompute_in_backward(block: nn.Module, device: torch.device, offload: InputOffload | None = None) -> None:
     # `checkpoint` restores the generators of its positional tensors' devices only, and a block may get none.
     on_device = torch.empty(0, device=device)
 
@@ -28,7 +30,8 @@ def recompute_in_backward(block: nn.Module, device: torch.device) -> None:
             with replay.running():
                 return forward(*args, **kwargs)
 
-        return checkpoint(once, on_device, *args, use_reentrant=False)
+        with offload.saving(args) if offload else nullcontext():
+            return checkpoint(once, on_device, *args, use_reentrant=False)
 
     wrap_forward(block, Patch.ACTIVATION_CHECKPOINTING, lambda forward: partial(run, forward))
 

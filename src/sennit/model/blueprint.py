@@ -7,6 +7,7 @@ from sennit.errors import ModelError
 from sennit.model import precision
 from sennit.model.dense_experts import route_dense_experts
 from sennit.model.lora import adopt
+from sennit.model.quantizing import Shipped, choose_packings
 from sennit.model.structure import find_block_lists
 from sennit.options import Options
 
@@ -16,7 +17,8 @@ LAID_OUT = "_sennit_laid_out"
 class Blueprint:
     """Making one leaves the model's weights, and what it computes, as they are."""
 
-    def __init__(self, given: nn.Module, options: Options) -> None:
+    def __init__(self, given: nn.Module, options: Options, shipped: Shipped | None = None) -> None:
+        """`shipped` speaks for the files of a model that was built from its config alone."""
         if not isinstance(given, nn.Module):
             raise ModelError(f"The model is a {type(given).__name__}. Pass an nn.Module, such as open_model gives.")
         if any(vars(module).get(LAID_OUT) for module in given.modules()):
@@ -28,9 +30,11 @@ class Blueprint:
         self.by_tensor = {weight.installed: weight for weight in self.weights}
         """The records by the tensors that the model came with, which are the ones that an optimizer holds."""
         self.blocks = [block for blocks in find_block_lists(self.model) for block in blocks]
-        if (options.recompute or options.compile) and not self.blocks:
-            asked = "recompute" if options.recompute else "compile"
-            raise ModelError(f"{asked}=True, but the model has no blocks. Keep its layers in an nn.ModuleList.")
+        by_block = {"recompute=True": options.recompute, "compile=True": options.compile}
+        by_block |= {f"offload has {kind!r}": kind in options.offload for kind in ("weights", "activations")}
+        for asked in filter(by_block.get, by_block) if not self.blocks else ():
+            raise ModelError(f"{asked}, but the model has no blocks. Keep its layers in an nn.ModuleList.")
+        choose_packings(self.model, self.weights, options.quantize, shipped)
         for tensor in precision.exceptions(self.model, self.dtype) & self.by_tensor.keys():
             weight = self.by_tensor[tensor]
             weight.keep_in_fp32, weight.is_rounded_buffer = weight.is_parameter, not weight.is_parameter

@@ -23,8 +23,10 @@ class Patch(IntEnum):
     SHARDING = 2
     """This rank's share of the work, and its collectives."""
     COMPILE = 3
-    ACTIVATION_CHECKPOINTING = 4
-    CALLER = 5
+    PAGING = 4
+    """Inside activation checkpointing, so that a block's second run gets its weights too."""
+    ACTIVATION_CHECKPOINTING = 5
+    CALLER = 6
     """Watches or redirects calls."""
 
 

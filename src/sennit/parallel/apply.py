@@ -49,7 +49,7 @@ class Parallel:
             blocks = plans.pipeline.running_on(self.groups.layout.stage(world.rank), model, blocks)
         # A model of one's own may skip a block on some ranks, and FSDP's collectives for that block would then hang.
         # So below ZeRO 2, where it costs little memory, such a model is a single FSDP unit.
-        dense_units = blocks if options.zero >= 2 or traits.inner_stock_models(model) else []
+        dense_units = blocks if plans.zero.reduces_every_backward or traits.inner_stock_models(model) else []
         # A tower runs only on the ranks that have an image, so it belongs to the root, which every pass gathers.
         in_towers = modules_in_towers(model)
         dense_units = [block for block in dense_units if block not in in_towers]
@@ -65,9 +65,10 @@ class Parallel:
                     partial(look_up, embedding, self.groups.along("dp")),
                 )
         units = [*self.experts.units, *((unit, self.groups.along("dp")) for unit in (*dense_units, self.root))]
-        self.storage = Storage(weights, units, world, options.zero, blueprint.dtype)
-        for store in (store for store in self.storage.trainable if isinstance(store, LocalStore)):
-            store.main_grad = self.experts.attach_main_grad(store.weight)
+        self.storage = Storage(weights, units, blocks, world, plans.zero)
+        for store in self.storage.trainable:
+            if isinstance(store, LocalStore) and not store.weight.is_on_host:
+                store.main_grad = self.experts.attach_main_grad(store.weight)
         for module in model.modules():
             for name in unsaved_buffers(module) & own_buffers(module).keys():
                 setattr(module, name, getattr(module, name).to(world.device))

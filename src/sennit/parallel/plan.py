@@ -1,6 +1,7 @@
 """All kinds of parallelism together: what a rank holds of each weight. `sennit plan` and the engine both ask here."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from torch import nn
@@ -39,7 +40,7 @@ class Plans(NamedTuple):
         experts, tensor = ExpertPlan(blueprint, options), TensorPlan(blueprint, options.tp, tp_plan)
         pipeline = PipelinePlan(Survey(blueprint.skeleton, example), options).rehearse() if options.pp > 1 else None
         has_replicas = ranks > options.tp * options.pp
-        zero = plan_zero(blueprint, options, may_look_up) if has_replicas else ZeroPlan(options.zero)
+        zero = plan_zero(blueprint, options, may_look_up) if has_replicas else plain_zero(blueprint, options)
         return cls(pipeline, experts, tensor, zero)
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
@@ -56,7 +57,7 @@ def plan_zero(blueprint: Blueprint, options: Options, may_look_up: bool, trials:
     """
     model: Any = blueprint.model
     in_blocks = {module for block in blueprint.blocks for module in block.modules()}
-    ends = find_heads(model) if options.zero in (1, 2) else []
+    ends = find_heads(model) if options.zero in (1, 2) and "weights" not in options.offload else []
     # A multimodal model may look more tokens up on the ranks that have images.
     if (
         may_look_up
@@ -73,4 +74,11 @@ def plan_zero(blueprint: Blueprint, options: Options, may_look_up: bool, trials:
     read_directly = tables_read_directly(blueprint.skeleton, list(tables.values())) if trials else {}
     paths = {own[0].name.removesuffix(".weight"): end for end, own in tables.items() if own[0] not in read_directly}
     embeddings = tuple(path for path, end in paths.items() if isinstance(end, nn.Embedding))
-    return ZeroPlan(options.zero, embeddings, tuple(path for path in paths if path not in embeddings))
+    heads = tuple(path for path in paths if path not in embeddings)
+    return replace(plain_zero(blueprint, options), looked_up=embeddings, early_heads=heads)
+
+
+def plain_zero(blueprint: Blueprint, options: Options) -> ZeroPlan:
+    blocks = blueprint.blocks if "weights" in options.offload else []
+    in_blocks = frozenset(weight.name for block in blocks for weight in weights_in(block, blueprint.weights))
+    return ZeroPlan(options.zero, blueprint.dtype, offload=options.offload, in_blocks=in_blocks)

@@ -12,6 +12,7 @@ from sennit.core.layout import Layout
 from sennit.core.weights import Weight, weights_in
 from sennit.errors import ModelError
 from sennit.model.blueprint import Blueprint
+from sennit.model.quantizing import Shipped
 from sennit.model.structure import check_model, is_within
 from sennit.objective.balancing import Balancing
 from sennit.options import Options
@@ -46,9 +47,11 @@ class ModelPiece:
 
 
 class Anatomy:
-    def __init__(self, given: Any, task: Workload, options: Options, stored: torch.dtype) -> None:
+    def __init__(
+        self, given: Any, task: Workload, options: Options, stored: torch.dtype, shipped: Shipped | None = None
+    ) -> None:
         """`stored` is the type of the weights in the model's files."""
-        self._blueprint = blueprint = Blueprint(given, options)
+        self._blueprint = blueprint = Blueprint(given, options, shipped)
         model, weights = cast(Any, blueprint.model), blueprint.weights
         self.model, self.dtype = model, blueprint.dtype
         self.couples_rows = Balancing(model, weights, options).couples_rows
@@ -60,7 +63,9 @@ class Anatomy:
         self.vocab_size, self.hidden = model.get_input_embeddings().weight.shape
         # A search asks the same many times.
         on_cpu = task.device == "cpu"
-        self._zero_plan = cache(lambda tp, zero: plan_zero(blueprint, Options(tp=tp, zero=zero), on_cpu, trials=False))
+        self.zero_plan = cache(
+            lambda tp, zero, offload: plan_zero(blueprint, Options(tp=tp, zero=zero, offload=offload), on_cpu, False)
+        )
         self.tensor_plan = cache(lambda tp: TensorPlan(blueprint, tp, None, trials=False))
         self._ranks, self._kinds, self._groups = cache(self._find_ranks), cache(self._find_kinds), cache(Groups)
         self._pipeline_plan = cache(lambda options: PipelinePlan(self._survey, options))
@@ -96,10 +101,12 @@ class Anatomy:
         """Of ranks that hold the same, the earliest, which has the most micro-batches waiting."""
         return self._kinds(_pipeline_options(options))
 
-    def parts(self, piece: ModelPiece, layout: Layout, zero: int) -> list[Weight]:
+    def parts(
+        self, piece: ModelPiece, layout: Layout, zero: int, offload: tuple[str, ...] = (), lean: bool = False
+    ) -> list[Weight]:
         """The records that the engine would make on the first rank of a stage, which has the most of everything."""
-        weights = [replace(weight, summed_over=[]) for weight in piece.weights]
-        plans = Plans(None, self._experts, self.tensor_plan(layout.tp), self._zero_plan(layout.tp, zero))
+        weights = [replace(weight, summed_over=[], may_split=lean and weight.trainable) for weight in piece.weights]
+        plans = Plans(None, self._experts, self.tensor_plan(layout.tp), self.zero_plan(layout.tp, zero, offload))
         plans.shard(weights, self._groups(layout, 0))
         return weights
 

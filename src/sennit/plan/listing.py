@@ -11,7 +11,10 @@ from sennit.plan.workload import USABLE, show_bytes
 def layout_flags(estimate: Estimate) -> str:
     """Leaves out what is the default, but for `micro_batch`, whose default follows from other things."""
     given = {name: value for name, value in estimate.choice.items() if value != 1 or name == "micro_batch"}
+    del given["offload"]
     given.pop("recompute", None)
+    given |= {"offload": ",".join(offload)} if (offload := estimate.step.options.offload) else {}
+    given |= {"optimizer": estimate.step.optimizer} if estimate.step.optimizer != "adamw" else {}
     flags = [f"--{name.replace('_', '-')} {value}" for name, value in given.items()]
     return " ".join(flags + ["--recompute"] * estimate.step.options.recompute)
 
@@ -25,6 +28,8 @@ def describe(estimates: Sequence[Estimate], more_flags: str = "") -> dict[str, A
         {
             "options": each.choice,
             "flags": f"{common} {layout_flags(each)}",
+            "optimizer": each.step.optimizer,
+            "host_bytes": each.host_bytes,
             "peak_bytes": sum(each.memory),
             "memory_bytes": each.memory._asdict(),
             "sent_bytes": {"inside_host": round(each.inside), "between_hosts": round(each.between)},
@@ -40,6 +45,7 @@ def describe(estimates: Sequence[Estimate], more_flags: str = "") -> dict[str, A
 def as_text(plan: dict[str, Any]) -> str:
     task, speeds, layouts = plan["task"], plan["task"]["speeds"], plan["layouts"]
     unit, scale = ("GiB", 2**30) if layouts[0]["peak_bytes"] >= 2**30 else ("MiB", 2**20)
+    on_host = layouts[0]["host_bytes"]
     rows = [["", "peak", *layouts[0]["memory_bytes"], "inside", "between", "bubble", "seconds"]]
     for number, each in enumerate(layouts, start=1):
         sizes = each["peak_bytes"], *each["memory_bytes"].values(), *each["sent_bytes"].values()
@@ -55,8 +61,9 @@ def as_text(plan: dict[str, Any]) -> str:
             "",
             *(f"{number}. {each['flags']}" for number, each in enumerate(layouts, start=1)),
             "",
+            *([f"The first needs {show_bytes(on_host)} of host memory on a machine, for its offload."] * (on_host > 0)),
             f"Sizes are {unit}: the fullest rank at its peak, within {USABLE:.0%} of its memory, and what a rank sends",
-            "in a step, inside its host and between hosts. They assume AdamW and even routing.",
+            "in a step, inside its host and between hosts. They assume even routing.",
             f"Seconds are estimates for a step. They assume {speeds['tflops']:g} TFLOP/s, {speeds['link']:g} GB/s "
             f"inside a host and {speeds['network']:g} GB/s between",
             "hosts for each rank, and no overlap.",

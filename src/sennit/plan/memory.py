@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
 from sennit.core.layout import Layout
+from sennit.kernels.experts.grouped_products import UNPACKED_ELEMENTS
 from sennit.kernels.loss import chunk_length
 from sennit.options import Options
-from sennit.parallel.zero.plan import master_dtype
+from sennit.parallel.zero.plan import host_bytes, is_split, master_dtype, stored_shape
 from sennit.plan.anatomy import Anatomy, ExpertShape, ModelPiece
 from sennit.plan.workload import Workload
 
@@ -44,6 +47,17 @@ class Holding(NamedTuple):
     local_gradients: int = 0
     main_gradients: int = 0
     """Main gradients: the expert kernel adds into them, and they are never freed."""
+    passing_gradients: int = 0
+    """Those that leave for the host as soon as they exist, counted in fp32."""
+    paged: int = 0
+    """Working copies that are on the device only while the block runs, or is next."""
+    unpacking: int = 0
+    """What unpacking a few experts takes."""
+    on_host: int = 0
+    fetched: int = 0
+    """What comes from the host for each run of the piece."""
+    updated_on_host: int = 0
+    """Parameters."""
 
     @property
     def state(self) -> int:
@@ -59,6 +73,13 @@ class PlannedStep:
     task: Workload
     layout: Layout
     options: Options
+    optimizer: str = "adamw"
+
+    @cached_property
+    def zero(self) -> int:
+        """The ZeRO stage whose gathers and reductions it has. An offload may raise it."""
+        plan = self.anatomy.zero_plan(self.layout.tp, self.options.zero, self.options.offload)
+        return 3 if plan.frees_after_use else 2 if plan.reduces_every_backward else plan.stage
 
     @cached_property
     def rows(self) -> int:
@@ -77,7 +98,7 @@ class PlannedStep:
         return self.tokens * self.anatomy.hidden * self.anatomy.dtype.itemsize
 
     def holding(self, piece: ModelPiece) -> Holding:
-        key = self.layout, self.options.zero
+        key = self.layout, self.options.zero, self.options.offload, self.optimizer
         if key not in piece.found:
             piece.found[key] = Holding(**self._count(piece))
         return piece.found[key]
@@ -92,9 +113,11 @@ class PlannedStep:
 
     def _count(self, piece: ModelPiece) -> Counter[str]:
         total, zero, dtype = Counter[str](), self.options.zero, self.anatomy.dtype
-        for weight in self.anatomy.parts(piece, self.layout, zero):
-            size, master, trains = weight.region.shape.numel(), master_dtype(weight, dtype), weight.trainable
-            is_expert = weight.is_expert
+        for weight in self.anatomy.parts(
+            piece, self.layout, zero, self.options.offload, self.optimizer == "lean-adamw"
+        ):
+            size, master = stored_shape(weight, weight.region.shape, dtype).numel(), master_dtype(weight, dtype)
+            trains, is_expert, on_device = weight.trainable, weight.is_expert, not weight.is_on_host
             if weight.gathered_shape is not None:
                 # FSDP pads every rank's shard to the size of the first's.
                 ranks = weight.replicas.size if zero else 1
@@ -102,20 +125,46 @@ class PlannedStep:
                 total["gathered_experts"] += size * ranks * dtype.itemsize * is_expert
                 total["whole_gradients"] += 4 * size * ranks * trains
                 total["whole_expert_gradients"] += 4 * size * ranks * trains * is_expert
-                total["reduced_gradients"] += 4 * size * trains
+                total["reduced_gradients"] += 4 * size * trains * on_device
+                total["fetched"] += size * master.itemsize * (weight.is_on_host and self.zero == 3)
             else:
-                has_copy = weight.type_in_pass(dtype, master) != master
-                total["stored"] += size * dtype.itemsize * has_copy
-                total["main_gradients" if is_expert else "local_gradients"] += 4 * size * trains
-            total["stored"] += size * master.itemsize
-            total["moments"] += 8 * size * trains
+                seen = weight.type_in_pass(dtype, master)
+                has_copy = weight.is_on_host or (seen != master and not is_split(weight, dtype))
+                total["paged" if weight.is_paged else "stored"] += size * seen.itemsize * has_copy
+                total["fetched"] += size * seen.itemsize * (weight.is_on_host and weight.is_paged)
+                kind = "passing" if weight.is_on_host else "main" if is_expert else "local"
+                total[f"{kind}_gradients"] += 4 * size * trains
+            if weight.packing:
+                total["unpacking"] = max(total["unpacking"], self._unpacking_bytes(weight.region.shape))
+            total["stored"] += size * master.itemsize * on_device
+            total["moments"] += (4 if weight.may_split else 8) * size * trains * on_device
+            total["on_host"] += host_bytes(weight, dtype)
+            total["updated_on_host"] += size * trains * weight.is_on_host
         return total
+
+    def _unpacking_bytes(self, stack: torch.Size) -> int:
+        """The CPU unpacks one expert straight into a pass's type. PyTorch's operators go through indices and fp32."""
+        one = stack[1:].numel()
+        if self.task.device == "cpu":
+            return one * self.anatomy.dtype.itemsize
+        return 9 * one * min(stack[0], max(1, UNPACKED_ELEMENTS // one))
+
+
+def host_peak(step: PlannedStep, pieces: list[ModelPiece], stage: int) -> int:
+    """What one rank's offload takes. Pinned buffers for activations are rounded up to a power of two."""
+    inputs = sum(piece.is_block for piece in pieces) * _waiting(step, stage) * ("activations" in step.options.offload)
+    return sum(step.holding(piece).on_host for piece in pieces) + (inputs << (step.hidden_bytes - 1).bit_length())
+
+
+def _waiting(step: PlannedStep, stage: int) -> int:
+    """The most micro-batches that have been through forward, and not through backward."""
+    options = step.options
+    in_flight = {"gpipe": step.passes, "interleaved": options.pp + options.pp // 2 - stage}
+    return min(step.passes, in_flight.get(options.schedule if options.pp > 1 else "", options.pp - stage))
 
 
 def peak(step: PlannedStep, pieces: list[ModelPiece], stage: int) -> Memory:
-    options = step.options
-    in_flight = {"gpipe": step.passes, "interleaved": options.pp + options.pp // 2 - stage}
-    waiting = min(step.passes, in_flight.get(options.schedule if options.pp > 1 else "", options.pp - stage))
+    waiting = _waiting(step, stage)
     walks = [(False, step.passes == 1, waiting)]
     if step.passes > 1:
         walks += [(True, False, min(waiting, step.passes - 1))] * (step.passes > 2) + [(True, True, 1)]
@@ -127,13 +176,14 @@ def _walk(
     step: PlannedStep, pieces: list[ModelPiece], stage: int, has_gradients: bool, is_last: bool, waiting: int
 ) -> Iterator[tuple[float, ...]]:
     """`waiting` micro-batches, this one among them, have been through forward."""
-    zero, holdings = step.options.zero, [step.holding(piece) for piece in pieces]
+    zero, holdings = step.zero, [step.holding(piece) for piece in pieces]
     costs = {piece: _activations(step, piece) for piece in set(pieces)}
     reduces, total = is_last or zero >= 2, Holding(*map(sum, zip(*holdings, strict=True)))
     # What lies outside the blocks is one unit, which stays gathered until the backward has ended.
     root = Holding(*map(sum, zip(*(step.holding(piece) for piece in pieces if not piece.is_block), strict=True)))
 
-    weights = total.stored + (root.gathered if zero == 3 else total.gathered)
+    weights = total.stored + 2 * max(holding.paged for holding in holdings)
+    weights += root.gathered if zero == 3 else total.gathered
     earlier = total.local_gradients + (total.reduced_gradients if zero >= 2 else total.whole_gradients)
     gradients = total.main_gradients + earlier * has_gradients
     activations = waiting * sum(costs[piece][0] for piece in pieces)
@@ -148,6 +198,7 @@ def _walk(
             yield weights, gradients, total.moments, activations, buffers + _loss_bytes(step)
         # The embedding's gradient is whole for a moment, before it is added to the sum.
         working += (holding.whole_gradients + holding.local_gradients) * (has_gradients and piece is pieces[0])
+        working += holding.passing_gradients * step.anatomy.dtype.itemsize / 4 * (not piece.has_loss)
         yield weights + gathered, gradients, total.moments, activations + working, buffers + in_reduction
         activations -= kept
         gradients += holding.local_gradients * (not has_gradients)
@@ -173,7 +224,7 @@ def _activations(step: PlannedStep, piece: ModelPiece) -> tuple[float, float]:
     if piece.has_loss:
         # The fused loss finds the head's gradient in forward, in fp32.
         holding = step.holding(piece)
-        head = holding.whole_gradients + holding.local_gradients
+        head = holding.whole_gradients + holding.local_gradients + holding.passing_gradients
         kept, working = kept + head, working + head * size / 4 * (size < 4)
     if (experts := piece.experts) is not None:
         rows, choices = step.expert_rows(experts)
@@ -181,8 +232,12 @@ def _activations(step: PlannedStep, piece: ModelPiece) -> tuple[float, float]:
         kept += dispatched + choices * (experts.first * size + ROUTE_BYTES)
         # The CPU path takes one expert at a time. The grouped path gathers all rows at once.
         grouped = choices * (3 * experts.hidden + 2 * experts.first) * size * (step.task.device == "cuda")
-        working = max(working, rows * experts.hidden * (size + 4) + grouped)
-    return (step.hidden_bytes, kept + working) if step.options.recompute and piece.is_block else (kept, working)
+        working = max(working, rows * experts.hidden * (size + 4) + grouped) + step.holding(piece).unpacking
+    if not (step.options.recomputes and piece.is_block):
+        return kept, working
+    if "activations" in step.options.offload:
+        return 0, kept + working + 2 * step.hidden_bytes
+    return step.hidden_bytes, kept + working
 
 
 def _loss_bytes(step: PlannedStep) -> float:

@@ -1,23 +1,40 @@
 """Tries all layouts, and ranks those that fit."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from sennit.core.layout import Layout, divisors
 from sennit.errors import LayoutError, ModelError
 from sennit.objective.batch import default_micro_batch
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
-from sennit.plan.memory import Memory, PlannedStep, peak
+from sennit.plan.memory import Memory, PlannedStep, host_peak, peak
 from sennit.plan.timing import bubble, costs
 from sennit.plan.workload import MOST_RANKS, USABLE, Workload, show_bytes
 
-CHOSEN = ("ep", "tp", "pp", "zero", "recompute", "micro_batch")
+CHOSEN = ("ep", "tp", "pp", "zero", "recompute", "micro_batch", "offload")
+OFFLOADS_BY_COST = (
+    *((), ("activations",), ("optimizer",), ("optimizer", "activations")),
+    *(("optimizer", "weights"), ("optimizer", "weights", "activations")),
+)
 MOST_TOKENS = 2**15
 """A larger micro-batch is no faster."""
+
+
+class Saving(NamedTuple):
+    """What is done, beyond a layout, to fit in memory."""
+
+    optimizer: str = "adamw"
+    offload: tuple[str, ...] = ()
+
+
+def savings(task: Workload, optimizer: str | None, offload: tuple[str, ...] | None) -> list[Saving]:
+    """Cheapest in speed first. What is given is kept, and on the CPU an offload would gain nothing."""
+    offloads = [offload] if offload is not None else OFFLOADS_BY_COST[: 1 if task.device == "cpu" else None]
+    return [Saving(kind, each) for each in offloads for kind in ([optimizer] if optimizer else ["adamw", "lean-adamw"])]
 
 
 @dataclass(frozen=True)
@@ -32,31 +49,46 @@ class Estimate:
     seconds: float
 
     @property
+    def host_bytes(self) -> int:
+        """What offload takes on the fullest machine."""
+        return _host_bytes(self.step)
+
+    @property
     def choice(self) -> dict[str, Any]:
         return {name: getattr(self.step.options, name) for name in CHOSEN}
 
 
-def estimate(anatomy: Anatomy, task: Workload, options: Options) -> Estimate:
+def estimate(anatomy: Anatomy, task: Workload, options: Options, optimizer: str = "adamw") -> Estimate:
     """Without a `micro_batch`, it takes the engine's."""
     layout = Layout.of(task.ranks, options)
     rows = 1 if anatomy.couples_rows else default_micro_batch(task.batch, layout.dp, layout.pp)
-    step = PlannedStep(anatomy, task, layout, replace(options, micro_batch=options.micro_batch or rows))
+    step = PlannedStep(anatomy, task, layout, replace(options, micro_batch=options.micro_batch or rows), optimizer)
     return _timed(step, _fullest(step))
 
 
-def best_layouts(anatomy: Anatomy, task: Workload, options: Options, count: int) -> list[Estimate]:
-    """The best settings of each of the best `count` grids. `options` gives all that is not `CHOSEN`."""
-    timed = sorted((_timed(step, Memory(0, 0, 0, 0, 0)) for step in _steps(anatomy, task, options)), key=_rank)
+def best_layouts(
+    anatomy: Anatomy, task: Workload, options: Options, count: int, ways: Sequence[Saving] = (Saving(),)
+) -> list[Estimate]:
+    """The best settings of each of the best `count` grids, with the first of the `ways` that lets any fit.
+
+    `options` gives all that is not `CHOSEN`.
+    """
+    for way in ways:
+        if best := _best_with(anatomy, task, options, count, way):
+            return best
+    raise LayoutError(_nothing_fits(anatomy, task, options, ways))
+
+
+def _best_with(anatomy: Anatomy, task: Workload, options: Options, count: int, way: Saving) -> list[Estimate]:
+    steps = (step for step in _steps(anatomy, task, options, way) if _fits_host(step))
     best: dict[Layout, Estimate] = {}
-    for each in timed:
+    for each in sorted((_timed(step, Memory(0, 0, 0, 0, 0)) for step in steps), key=_rank):
         if each.step.layout not in best and sum(memory := _fullest(each.step)) <= USABLE * task.memory:
             with suppress(LayoutError, ModelError):
                 anatomy.check(each.step.layout, each.step.options)
                 best[each.step.layout] = replace(each, memory=memory)
         if len(best) == count:
             break
-    if not best:
-        raise LayoutError(_nothing_fits(anatomy, task, options))
     return list(best.values())
 
 
@@ -65,15 +97,19 @@ def _rank(each: Estimate) -> tuple[float, ...]:
     return each.seconds, options.pp, options.tp, options.zero, -each.step.rows
 
 
-def _steps(anatomy: Anatomy, task: Workload, options: Options, leanest: bool = False) -> Iterator[PlannedStep]:
+def _steps(
+    anatomy: Anatomy, task: Workload, options: Options, way: Saving, leanest: bool = False
+) -> Iterator[PlannedStep]:
     """ZeRO 0 is left out: it sends as much as stage 1, and holds more."""
     for pp in divisors(task.ranks) if anatomy.blocks else [1]:
         degrees = divisors(task.ranks // pp)
         for tp, ep in itertools.product(degrees, degrees):
+            if not anatomy.blocks and {"weights", "activations"} & {*way.offload}:
+                continue
             if pp > max(1, len(anatomy.blocks)) or tp > task.ranks_per_host or ep > anatomy.most_ep:
                 continue
             try:
-                grid = replace(options, ep=ep, tp=tp, pp=pp)
+                grid = replace(options, ep=ep, tp=tp, pp=pp, offload=way.offload)
                 layout = Layout.of(task.ranks, grid)
                 anatomy.tensor_plan(tp)
                 anatomy.ranks(grid)
@@ -86,7 +122,7 @@ def _steps(anatomy: Anatomy, task: Workload, options: Options, leanest: bool = F
                 sizes = {options.micro_batch or 1}
             for zero, recompute, rows in itertools.product((1, 2, 3), (False, True)[: 1 + bool(anatomy.blocks)], sizes):
                 settings: dict[str, Any] = {"zero": zero, "recompute": recompute, "micro_batch": rows}
-                yield PlannedStep(anatomy, task, layout, replace(grid, **settings))
+                yield PlannedStep(anatomy, task, layout, replace(grid, **settings), way.optimizer)
 
 
 def _fullest(step: PlannedStep) -> Memory:
@@ -94,16 +130,35 @@ def _fullest(step: PlannedStep) -> Memory:
     return max((peak(step, ranks[stage], stage) for stage in step.anatomy.kinds_of_ranks(step.options)), key=sum)
 
 
+def _host_bytes(step: PlannedStep) -> int:
+    ranks, here = step.anatomy.ranks(step.options), min(step.task.ranks, step.task.ranks_per_host)
+    return here * max(host_peak(step, ranks[stage], stage) for stage in step.anatomy.kinds_of_ranks(step.options))
+
+
+def _fits_host(step: PlannedStep) -> bool:
+    return not (step.options.offload and step.task.host_memory) or _host_bytes(step) <= USABLE * step.task.host_memory
+
+
 def _timed(step: PlannedStep, memory: Memory) -> Estimate:
     inside, between, in_passes, once = map(max, zip(*costs(step), strict=True))
     return Estimate(step, memory, inside, between, bubble(step), in_passes / (1 - bubble(step)) + once)
 
 
-def _nothing_fits(anatomy: Anatomy, task: Workload, options: Options) -> str:
-    def needs(ranks: int) -> Iterator[float]:
-        steps = _steps(anatomy, replace(task, ranks=ranks), options, leanest=True)
-        return (sum(_fullest(step)) / USABLE for step in steps)
+def _nothing_fits(anatomy: Anatomy, task: Workload, options: Options, ways: Sequence[Saving]) -> str:
+    def leanest(ranks: int) -> Iterator[PlannedStep]:
+        return (step for way in ways for step in _steps(anatomy, replace(task, ranks=ranks), options, way, True))
 
+    def needs(ranks: int) -> Iterator[float]:
+        return (sum(_fullest(step)) / USABLE for step in leanest(ranks) if _fits_host(step))
+
+    on_device = (step for step in leanest(task.ranks) if sum(_fullest(step)) <= USABLE * task.memory)
+    on_host = min(map(_host_bytes, on_device), default=0)
+    if on_host or not any(needs(task.ranks)):
+        on_host = on_host or min(map(_host_bytes, leanest(task.ranks)))
+        return (
+            f"No layout fits, for lack of host memory: offload takes {show_bytes(on_host / USABLE)} or more on a "
+            f"machine, which has {show_bytes(task.host_memory or 0)}. Use more machines, or --lora-rank."
+        )
     doubled = itertools.takewhile(lambda ranks: ranks <= MOST_RANKS, (task.ranks * 2**n for n in range(1, 17)))
     enough = next((ranks for ranks in doubled if any(need <= task.memory for need in needs(ranks))), None)
     more_ranks = f", or {enough:,} ranks" if enough else ". More ranks would not do"
@@ -112,5 +167,5 @@ def _nothing_fits(anatomy: Anatomy, task: Workload, options: Options) -> str:
     least += (2**30 if least >= 2**30 else 2**20) / 20
     return (
         f"No layout fits {task.ranks:,} ranks of {show_bytes(task.memory)}. It takes {show_bytes(least)} a rank"
-        f"{more_ranks}. A shorter --seq-len, or --lora-rank, needs less."
+        f"{more_ranks}. A shorter --seq-len needs less, and so do --lora-rank and, with it, --quantize nf4."
     )

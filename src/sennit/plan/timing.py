@@ -35,10 +35,14 @@ def costs(step: PlannedStep) -> list[Cost]:
 
 
 def _piece_cost(step: PlannedStep, piece: ModelPiece) -> Cost:
+    holding, speeds = step.holding(piece), step.task.speeds
     # AdamW reads and writes about four times the bytes of its moments.
-    update = 4 * step.holding(piece).moments / (step.task.speeds.memory * 1e9)
+    update = 4 * holding.moments / (speeds.memory * 1e9) + 32 * holding.updated_on_host / (speeds.host_memory * 1e9)
+    offloaded = 2 * holding.fetched + holding.updated_on_host * step.anatomy.dtype.itemsize
+    offloaded += 2 * step.hidden_bytes * (piece.is_block and "activations" in step.options.offload)
+    in_pass = _compute_seconds(step, piece) + offloaded / (speeds.host_link * 1e9)
     sent = (_sending(step, axis, *sizes) for axis, sizes in _traffic(step, piece).items() if any(sizes))
-    return Cost(*map(sum, zip((0, 0, step.passes * _compute_seconds(step, piece), update), *sent, strict=True)))
+    return Cost(*map(sum, zip((0, 0, step.passes * in_pass, update), *sent, strict=True)))
 
 
 def _sending(step: PlannedStep, axis: str, in_each_pass: float, once: float) -> Cost:
@@ -50,7 +54,7 @@ def _sending(step: PlannedStep, axis: str, in_each_pass: float, once: float) -> 
 
 def _compute_seconds(step: PlannedStep, piece: ModelPiece) -> float:
     anatomy, speeds, layout = step.anatomy, step.task.speeds, step.layout
-    key, forwards = ("products", layout.tp, layout.ep), 2 if step.options.recompute and piece.is_block else 1
+    key, forwards = ("products", layout.tp, layout.ep), 2 if step.options.recomputes and piece.is_block else 1
     if key not in piece.found:
         sizes = piece.found[key] = Counter[tuple[bool, bool]]()
         for weight in anatomy.parts(piece, layout, zero=0) if piece.is_block or piece.has_loss else ():
@@ -69,9 +73,9 @@ def _compute_seconds(step: PlannedStep, piece: ModelPiece) -> float:
 
 def _traffic(step: PlannedStep, piece: ModelPiece) -> dict[str, tuple[float, float]]:
     """The bytes sent along each axis: in each pass, and once in a step."""
-    layout, zero, holding = step.layout, step.options.zero, step.holding(piece)
+    layout, zero, holding = step.layout, step.zero, step.holding(piece)
     # Forward and backward each communicate, and so does the second forward of activation checkpointing.
-    runs = 3 if step.options.recompute and piece.is_block else 2
+    runs = 3 if step.options.recomputes and piece.is_block else 2
     # An all-reduce sends twice what an all-gather does. The embedding and the head each have one.
     summed = 2 * step.hidden_bytes * (runs * piece.split_modules if piece.is_block else 1)
     moved: dict[str, tuple[float, float]] = {"tp": (summed, 0)}

@@ -23,6 +23,9 @@ class Speeds:
     network: float
     least_block_seconds: float
     """The host needs this long to start one block's work for a micro-batch, however small that is."""
+    host_link: float = 20
+    """GB/s between the device and host memory. `host_memory` is a rank's share of that memory's bandwidth."""
+    host_memory: float = 30
 
     def __post_init__(self) -> None:
         for name in ("tflops", "link", "network"):
@@ -45,6 +48,8 @@ class Workload:
     seq_len: int
     device: str
     speeds: Speeds
+    host_memory: int | None = None
+    """One machine's, for offload. None for as much as it takes."""
 
     def __post_init__(self) -> None:
         for name in ("ranks", "ranks_per_host", "batch", "seq_len"):
@@ -53,11 +58,11 @@ class Workload:
             raise OptionError(f"ranks={self.ranks:,} is more than a plan covers. Use at most {MOST_RANKS:,}.")
 
 
-def parse_bytes(text: str) -> int:
+def parse_bytes(text: str, name: str = "memory") -> int:
     """80G means 80 GiB, as it does to Slurm."""
     found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([mgt])(i?b|i)?", text.strip().lower())
     if not found or not float(found[1]):
-        raise OptionError(f"memory={text!r} must be a size with a unit, such as 80GiB, 40GB or 512MiB.")
+        raise OptionError(f"{name}={text!r} must be a size with a unit, such as 80GiB, 40GB or 512MiB.")
     return round(float(found[1]) * UNITS[found[2] + ("b" if found[3] == "b" else "ib")])
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from sennit.core.memory import host_memory
 from sennit.core.world import World
 from sennit.errors import SennitError
 from sennit.model.origin import find_origins
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
 from sennit.plan.listing import layout_flags
-from sennit.plan.search import best_layouts, estimate
+from sennit.plan.search import best_layouts, estimate, savings
 from sennit.plan.workload import Speeds, Workload, parse_bytes, show_bytes
 from sennit.train.settings import Job
 
@@ -24,38 +25,46 @@ log = logging.getLogger("sennit")
 def fit(job: Job, model: Any, micro_batch: int | None, world: World) -> Job:
     """The job with its layout settled. Rank 0 decides for all."""
     options = replace(Options(**job.options.keywords(world.device.type)), micro_batch=micro_batch)
-    choice: dict[str, Any] = {"micro_batch": micro_batch}
+    settings, choice = job.settings, dict[str, Any](micro_batch=micro_batch)
+    optimizer: Any = settings.optimizer
     with world.together():
         if world.rank == 0:
-            task = _workload(job, options, world)
+            task = workload_here(world, options, settings.memory, settings.batch, settings.seq_len)
+            task = replace(
+                task, host_memory=parse_bytes(settings.host_memory) if settings.host_memory else host_memory()
+            )
             origin, _ = next(iter(find_origins(model).values()))
-            if job.settings.auto:
-                (best,) = best_layouts(Anatomy(model, task, options, origin.usual_dtype), task, options, 1)
+            if settings.auto:
+                anatomy, ways = (
+                    Anatomy(model, task, options, origin.usual_dtype),
+                    savings(task, optimizer, options.offload or None),
+                )
+                (best,) = best_layouts(anatomy, task, options, 1, ways)
                 print(f"Plan:  {layout_flags(best)}, with a peak of about {show_bytes(sum(best.memory))}", flush=True)
-                choice = best.choice
+                choice, optimizer = best.choice, best.step.optimizer
             else:
                 # A layout that is wrong gets its own refusal from the engine.
                 with suppress(SennitError):
-                    _warn_unless_it_fits(Anatomy(model, task, options, origin.usual_dtype), task, options)
-    choice = world.gather_objects(choice)[0]
-    return replace(job, settings=replace(job.settings, auto=False), options=replace(job.options, **choice))
+                    _warn_unless_it_fits(Anatomy(model, task, options, origin.usual_dtype), task, options, optimizer)
+    choice, optimizer = world.gather_objects((choice, optimizer))[0]
+    settings = replace(settings, auto=False, optimizer=optimizer)
+    return replace(job, settings=settings, options=replace(job.options, **choice))
 
 
-def _workload(job: Job, options: Options, world: World) -> Workload:
-    settings, device = job.settings, world.device
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
-    if settings.memory is not None:
-        memory = parse_bytes(settings.memory)
+def workload_here(world: World, options: Options, given_memory: str | None, batch: int, seq_len: int) -> Workload:
+    device, ranks_here = world.device, int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+    if given_memory is not None:
+        memory = parse_bytes(given_memory)
     elif device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_here
+        memory = host_memory() // ranks_here
     speeds = Speeds.usual(device.type, options.precision)
-    return Workload(world.size, ranks_here, memory, settings.batch, settings.seq_len, device.type, speeds)
+    return Workload(world.size, ranks_here, memory, batch, seq_len, device.type, speeds)
 
 
-def _warn_unless_it_fits(anatomy: Anatomy, task: Workload, options: Options) -> None:
-    needed = sum(estimate(anatomy, task, options).memory)
+def _warn_unless_it_fits(anatomy: Anatomy, task: Workload, options: Options, optimizer: str) -> None:
+    needed = sum(estimate(anatomy, task, options, optimizer).memory)
     if needed > task.memory:
         log.warning(
             "This layout will not fit: a rank needs about %s, and has %s. Use --auto, or see sennit plan.",

@@ -4,16 +4,19 @@ import math
 
 import torch
 
+from sennit.optim import LeanAdamW
 from sennit.train.settings import Settings
 
 
-def build_optimizer(model: torch.nn.Module, settings: Settings) -> torch.optim.AdamW:
+def build_optimizer(model: torch.nn.Module, settings: Settings) -> torch.optim.Optimizer:
     groups: dict[bool, list[torch.nn.Parameter]] = {True: [], False: []}  # By whether they decay.
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             # Stacked experts have biases of two dimensions.
             groups[parameter.ndim > 1 and not name.endswith("bias")].append(parameter)
     filled = [{"params": parameters, "decays": decays} for decays, parameters in groups.items() if parameters]
+    if settings.optimizer == "lean-adamw":
+        return LeanAdamW(filled, lr=settings.lr)
     return torch.optim.AdamW(filled, lr=settings.lr, fused=True)
 
 

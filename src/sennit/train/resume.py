@@ -18,6 +18,7 @@ DEFAULT_STEPS = 100
 RECIPE = (
     *("batch", "seq_len", "lr", "warmup", "weight_decay", "trainable", "seed", "override", "clip"),
     *("balance", "balance_weight", "bias_rate", "z_weight", "lora_rank", "lora_alpha", "lora_targets", "add_token"),
+    *("quantize", "optimizer"),
 )
 SAMPLED_BYTES, SAMPLES = 4096, 64
 DATA_OPTIONS = (
@@ -44,6 +45,7 @@ class Position:
             raise StorageError(f"The checkpoint in {folder} was not saved by `sennit train`. Use another --out.")
         # What runs did before these options came: the tower trained, unless a pattern chose the weights.
         earlier = {"lora_targets": (), "add_token": (), "train_vision": not stored["identity"].get("trainable")}
+        earlier |= {"quantize": None, "optimizer": "adamw"}
         return cls(
             **{each.name: stored[each.name] for each in fields(cls)} | {"identity": earlier | stored["identity"]}
         )

@@ -15,6 +15,7 @@ from sennit.errors import OptionError
 from sennit.options import AXES, Options, require_count, require_number
 from sennit.plan.workload import parse_bytes
 
+OptimizerName = Literal["adamw", "lean-adamw"]
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
@@ -40,9 +41,11 @@ class Settings:
     nproc: int | None = None
     """Ranks to start on this machine. By default one, or those that torchrun has started."""
     auto: bool = False
-    """Take the first choice of `sennit plan` for ep, tp, pp, zero, recompute and, unless given, micro_batch."""
+    """Take the first choice of `sennit plan` for the layout and, unless given, micro_batch, optimizer and offload."""
     memory: str | None = None
     """One rank's memory, such as 80GiB, for --auto and a warning. By default the GPU's, or a share of the host's."""
+    host_memory: str | None = None
+    """One machine's host memory, such as 256GiB, for --auto. By default this machine's."""
     steps: int | None = None
     """Optimizer steps. By default 100, or as many as the resumed run had."""
     epochs: float | None = None
@@ -51,6 +54,8 @@ class Settings:
     """Sequences in a step, over all ranks."""
     seq_len: int = 512
     """Tokens in a sequence."""
+    optimizer: OptimizerName | None = None
+    """By default adamw, or the resumed run's. lean-adamw keeps its moments in half the memory."""
     lr: float = 2e-5
     """AdamW's peak learning rate."""
     warmup: float = 0.1
@@ -110,8 +115,9 @@ class Settings:
             require_number("epochs", self.epochs)
             if self.steps is not None:
                 raise OptionError(f"steps={self.steps} and epochs={self.epochs:g} both set the length. Give one.")
-        if self.memory is not None:
-            parse_bytes(self.memory)
+        for name in ("memory", "host_memory"):
+            if (size := getattr(self, name)) is not None:
+                parse_bytes(size, name)
         if self.lora_alpha is not None:
             require_number("lora_alpha", self.lora_alpha)
         may_merge = os.path.isfile(Path(self.model, "adapter_config.json"))
@@ -165,6 +171,8 @@ class TrainOptions(Options):
     """The number of layers in each stage, such as 13,11. By default as even as can be."""
     order: Annotated[tuple[str, ...], WITH_COMMAS] = AXES
     """The axes of the grid of ranks, such as dp,pp,tp. Neighbouring ranks differ in the last."""
+    offload: Annotated[tuple[str, ...], WITH_COMMAS] = ()
+    """What waits in host memory, such as optimizer,weights,activations. The last turns recompute on."""
 
     def keywords(self, device_type: str) -> dict[str, Any]:
         """The keywords for `parallelize` on this kind of device."""

@@ -69,6 +69,8 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
         checkpoint, state = newest_state(folder.checkpoints, world)
         stored = Position.stored_in(state["extra"], folder.checkpoints)
         targets = stored_targets(settings, stored, state["model"])
+    if not settings.optimizer and (stored or not settings.auto):
+        job = replace(job, settings=replace(settings, optimizer=stored.identity["optimizer"] if stored else "adamw"))
     with world.together():
         model = open_trainable_model(settings)
         stock, train_vision = base_of(model), trains_vision(settings, stored)
@@ -100,6 +102,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
         return None
 
     job = fit(job, model, start.micro_batch, world)
+    settings, start = job.settings, replace(start, identity=start.identity | {"optimizer": job.settings.optimizer})
     start, keywords = replace(start, micro_batch=job.options.micro_batch), job.options.keywords(world.device.type)
     if leads:
         print(_summary(model, corpus, start.steps, settings.batch, world, keywords), flush=True)
@@ -108,7 +111,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
     torch.manual_seed(settings.seed)
     engine = parallelize(model, optimizer, **keywords)
     if checkpoint and stored:
-        engine.load(checkpoint)
+        engine.load(checkpoint, optimizer=settings.optimizer == stored.identity["optimizer"])
         if leads:
             stretched = f" The schedule had {stored.steps} steps, and now spans {start.steps}."
             print(f"Resuming after step {start.step}.{stretched * (stored.steps != start.steps)}", flush=True)

@@ -70,6 +70,8 @@ def verify(
         config = model if is_config else read_config(os.fspath(model), trust_remote_code, hub)
         is_packed = format_of(config.to_dict(), config.name_or_path or "The model") is not None
         config = with_overrides(config, dict(overrides or {}))
+        if full and is_packed and settings.quantize:
+            raise OptionError(f"{model} ships quantized. Verify it without quantize, or without full.")
         if full and is_config:
             raise OptionError("full=True needs weights. Pass the model's Hub name or folder, and not its config.")
         if full:

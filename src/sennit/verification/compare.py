@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from sennit.core.randomness import seeded
-from sennit.core.weights import DTYPES, Weight
+from sennit.core.weights import DTYPES, Values, Weight
 from sennit.core.world import World
 from sennit.engine import Engine, parallelize
 from sennit.errors import ModelError, SennitError
@@ -20,7 +20,15 @@ from sennit.objective.batch import Batch
 from sennit.objective.task import Task
 from sennit.options import Options
 from sennit.verification.alone import Alone, ReversedSums, sgd
-from sennit.verification.samples import Case, pinned_choices, routing_of, steps_of, without_randomness
+from sennit.verification.samples import (
+    Case,
+    expert_stacks,
+    pinned_choices,
+    routing_of,
+    steps_of,
+    with_rounded_experts,
+    without_randomness,
+)
 from sennit.verification.verdict import Gap, Row, Verdict, rounding_bounds, summarise, typical_error, worst
 
 Tensors = Mapping[str, torch.Tensor]
@@ -41,9 +49,12 @@ class Trial:
     training: bool = True
 
     def alone(self, device: torch.device, precision: str = "fp32") -> Alone:
-        return Alone(self.prepare(self.make_unmodified()), self.options, self.hooks, device, DTYPES[precision])
+        model = with_rounded_experts(self.prepare(self.make_unmodified()), self.options.quantize)
+        return Alone(model, self.options, self.hooks, device, DTYPES[precision])
 
     def prepare(self, model: nn.Module) -> nn.Module:
+        for stack, _ in expert_stacks(model) if self.options.quantize else ():
+            stack.requires_grad_(False)
         return without_randomness(model) if self.training else model.eval()
 
 
@@ -204,7 +215,7 @@ def _tensor_gaps(got: Tensors, expected: Tensors) -> dict[str, Gap]:
 
 
 def _stored_gaps(
-    weights: list[Weight], parts: Mapping[Weight, torch.Tensor], wholes: Tensors | None, world: World
+    weights: list[Weight], parts: Mapping[Weight, Values], wholes: Tensors | None, world: World
 ) -> dict[str, Gap]:
     """Each rank compares all that it stores, so that a copy which has drifted from its owner shows too."""
     squares, sizes = torch.zeros(2, len(weights), dtype=torch.float64), []
@@ -214,7 +225,9 @@ def _stored_gaps(
         if weight in parts:
             expected = torch.empty(weight.region.shape)
             weight.region.take(whole, expected)
-            squares[int(weight.owned), place] = (parts[weight].detach().cpu() - expected).double().square().sum()
+            squares[int(weight.owned), place] = (
+                (parts[weight][(slice(None),) * len(weight.shape)].detach().cpu() - expected).double().square().sum()
+            )
     copies, owned = world.control.all_gather(squares).unbind(1)
     differences = torch.maximum(owned.sum(dim=0), copies.amax(dim=0)).sqrt().tolist()
     return {weight.name: Gap(*gap) for weight, *gap in zip(weights, differences, sizes, strict=True)}

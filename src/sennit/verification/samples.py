@@ -14,7 +14,9 @@ from torch import nn
 from sennit.core.torch_private import Dropout, tree_map_only
 from sennit.core.weights import list_weights
 from sennit.files.opening import open_model
-from sennit.model.dense_experts import has_row_for_each_choice
+from sennit.kernels.packing import Packing
+from sennit.model.dense_experts import has_row_for_each_choice, is_dense_experts
+from sennit.model.lora_targets import EXPERT_MATRICES
 from sennit.model.origin import find_origins
 from sennit.model.shrink import PLAIN_EXPERTS
 from sennit.model.structure import find_experts
@@ -62,6 +64,27 @@ def unpacked_model(name: str, config: Any, keywords: dict[str, Any]) -> nn.Modul
             weight.name, weight.region, values := torch.empty(weight.shape, dtype=weight.dtype)
         )
         weight.install(values)
+    return model
+
+
+def expert_stacks(model: nn.Module) -> list[tuple[torch.Tensor, bool]]:
+    """Each with whether its matrices are [in, out]."""
+    layers: list[Any] = [each for each in model.modules() if is_dense_experts(each) or hasattr(each, "has_gate")]
+    return [
+        (getattr(layer, name), getattr(layer, "is_transposed", True))
+        for layer in layers
+        for name in EXPERT_MATRICES
+        if hasattr(layer, name)
+    ]
+
+
+@torch.no_grad()
+def with_rounded_experts(model: nn.Module, quantize: str | None) -> nn.Module:
+    """The stock model with the values that `quantize` leaves."""
+    for stack, is_transposed in expert_stacks(model) if quantize else ():
+        for matrix in stack.mT if is_transposed else stack:
+            packing = Packing(str(quantize), len(matrix), matrix.shape[1])
+            matrix.copy_(packing.reference_unpack(*packing.pack(matrix)))
     return model
 
 

@@ -11,6 +11,12 @@ from sennit.errors import OptionError
 from sennit.options import require_choice, require_count, require_number
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+OFFLOAD_KEYS = {
+    "zero_optimization.offload_optimizer": "optimizer",
+    "zero_optimization.cpu_offload": "optimizer",
+    "zero_optimization.offload_param": "weights",
+    "zero_optimization.cpu_offload_params": "weights",
+}
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(BATCH_KEYS),
     "optimizer.type": None,
@@ -27,6 +33,7 @@ DEFAULTS: dict[str, Any] = {
     "fp16.min_loss_scale": 1,
     "bf16.enabled": False,
     "zero_optimization.stage": 0,
+    **dict.fromkeys(OFFLOAD_KEYS),
     "gradient_clipping": 1.0,
     "steps_per_print": None,
     "dataloader_drop_last": False,
@@ -39,8 +46,8 @@ IGNORED = {
     "wall_clock_breakdown wandb zero_allow_untested_optimizer zero_force_ds_cpu_optimizer",
     "optimizer": "legacy_fusion",
     "bf16": "immediate_grad_update",
-    "zero_optimization": "allgather_bucket_size allgather_partitions contiguous_gradients cpu_offload "
-    "ignore_unused_parameters memory_efficient_linear offload_optimizer offload_param overlap_comm reduce_bucket_size "
+    "zero_optimization": "allgather_bucket_size allgather_partitions contiguous_gradients "
+    "ignore_unused_parameters memory_efficient_linear overlap_comm reduce_bucket_size "
     "reduce_scatter round_robin_gradients stage3_gather_16bit_weights_on_model_save stage3_max_live_parameters "
     "stage3_max_reuse_distance stage3_param_persistence_threshold stage3_prefetch_bucket_size sub_group_size "
     "use_multi_rank_bucket_allreduce zero_hpz_partition_size",
@@ -76,6 +83,15 @@ class Config:
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
+
+    @property
+    def offload(self) -> list[str]:
+        """As in DeepSpeed, the optimizer's needs ZeRO and the weights' needs stage 3. NVMe counts as host memory."""
+        stage, kinds = self["zero_optimization.stage"], []
+        for key, kind in OFFLOAD_KEYS.items():
+            is_on = self[key].get("device", "none") != "none" if isinstance(self[key], Mapping) else self[key]
+            kinds += [kind] if is_on and stage >= (3 if kind == "weights" else 1) else []
+        return kinds
 
     @property
     def precision(self) -> str:

@@ -38,7 +38,7 @@ class ScriptParameters:
         self._step.storage.gather()
         for weight in (weight for weight in self._weights if weight.installed is not weight.master):
             for outer, inner in weight.region.boxes():
-                seen, master = weight.installed[outer], weight.master[inner]
+                seen, master = weight.installed[outer].to(weight.master.device), weight.master[inner]
                 torch.where(seen == master.to(seen.dtype), master, seen, out=master)
 
     def _full_gradient(self, weight: Weight) -> torch.Tensor | None:
@@ -46,7 +46,7 @@ class ScriptParameters:
             return None
         self._step.storage.finish_sums()
         store = self._step.storage.stores[weight]
-        part = store.gradient() / self._step.updater.scale.value
+        part = store.gradient().to(self._step.device) / self._step.updater.scale.value
         if self._stage == 0 or not isinstance(store, ShardedStore):
             return part
         whole = part.new_zeros(weight.shape)

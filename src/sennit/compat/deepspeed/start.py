@@ -24,6 +24,7 @@ from sennit.engine import parallelize
 from sennit.errors import ModelError, OptionError
 from sennit.model.blueprint import LAID_OUT
 from sennit.model.patches import Patch, remove_patch
+from sennit.model.structure import find_block_lists
 
 log = logging.getLogger("sennit")
 
@@ -106,6 +107,8 @@ def initialize(
         # The script makes its own loss, and may read any weight for it. This one is never called.
         loss_fn=lambda output, _: output,
         zero=stage,
+        # Weights come to the device block by block, so a model with no list of blocks keeps them there.
+        offload=[kind for kind in settings.offload if kind != "weights" or find_block_lists(model)],
         precision=settings.precision,
         clip=settings["gradient_clipping"] or None,
     )

@@ -12,8 +12,9 @@ from typing import Any
 from sennit.core.progress import note_file_progress
 from sennit.errors import StorageError
 
-FORMAT = 1
-ONE_BIT_OFF = {FORMAT ^ (1 << bit) for bit in range(4)}
+FORMATS = (1, 2)
+"""Format 2 may have packed weights, or only a frozen one's fingerprint. One that has neither is written as 1."""
+ONE_BIT_OFF = {known ^ (1 << bit) for known in FORMATS for bit in range(4)}
 """What one flipped bit can make of the format's digit."""
 MANIFEST = "manifest.json"
 NAME = re.compile(r"(\d+)-step-\d+")
@@ -40,12 +41,12 @@ def start(folder: Path, step: int) -> Path:
     return folder / f"{serial:06}-step-{step}"
 
 
-def commit(path: Path, files: Mapping[str, list[int]]) -> None:
+def commit(path: Path, files: Mapping[str, list[int]], format: int) -> None:
     """`files` has each file's size and checksum, as the rank that wrote it saw them."""
     draft = path.parent / UNFINISHED
     if lost := [name for name in files if not (draft / name).exists()]:
         raise StorageError(f"Rank 0 cannot see {draft / lost[0]}. Save to a folder that all machines share.")
-    manifest = {"format": FORMAT, "files": files}
+    manifest = {"format": format, "files": files}
     write_durably(draft / MANIFEST, json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode())
     _sync(draft)
     draft.rename(path)
@@ -86,11 +87,11 @@ def find_damage(path: Path, rank: int, ranks: int) -> str | None:
     """Checks this rank's share of the files."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        if manifest["format"] != FORMAT:
+        if manifest["format"] not in FORMATS:
             if not _is_newer(manifest):
                 return f"{MANIFEST} has changed"
             raise StorageError(
-                f"{path} has format {manifest['format']}, and this Sennit reads format {FORMAT}. Upgrade Sennit."
+                f"{path} has format {manifest['format']}, and this Sennit reads up to {FORMATS[-1]}. Upgrade Sennit."
             )
         for name, expected in sorted(manifest["files"].items())[rank::ranks]:
             (found,) = describe([path / Path(name).name]).values()
@@ -108,7 +109,7 @@ def find_damage(path: Path, rank: int, ranks: int) -> str | None:
 def _is_newer(manifest: Mapping[str, Any]) -> bool:
     """A number that a flipped bit could have made is believed only if the manifest's own checksum confirms it."""
     is_confirmed = manifest.get("checksum") == _checksum(manifest)
-    return manifest["format"] > FORMAT and (is_confirmed or manifest["format"] not in ONE_BIT_OFF)
+    return manifest["format"] > FORMATS[-1] and (is_confirmed or manifest["format"] not in ONE_BIT_OFF)
 
 
 def _checksum(manifest: Mapping[str, Any]) -> int:

@@ -1,6 +1,6 @@
 """What a checkpoint holds, by the names and shapes of the unmodified model, so that it loads in any layout."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from sennit.core.weights import Weight
 from sennit.core.world import World
 from sennit.errors import ModelError
 from sennit.files.checkpoint import folder as folders
+from sennit.files.checkpoint.base import Base, BaseReader, describe_packing, stored_form
 from sennit.files.checkpoint.groups import match_by_members, match_by_settings
 from sennit.files.checkpoint.state import encode, newest_state, write_checkpoint
 from sennit.files.checkpoint.tensors import Part, PartReader
@@ -28,8 +29,15 @@ NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "diff
 
 class Saver:
     def __init__(
-        self, blueprint: Blueprint, parallel: Parallel, updater: Updater, rebalancer: Rebalancer, randomness: Randomness
+        self,
+        blueprint: Blueprint,
+        parallel: Parallel,
+        updater: Updater,
+        rebalancer: Rebalancer,
+        randomness: Randomness,
+        base: Base,
     ) -> None:
+        self._base = base
         self._blueprint, self._weights = blueprint, blueprint.weights
         self._world, self._storage = parallel.world, parallel.storage
         self._updater, self._optimizer = updater, updater.optimizer
@@ -39,22 +47,26 @@ class Saver:
 
     def save(self, folder: Path, extra: Mapping[str, Any], keep: int | None, background: bool) -> Path:
         self.wait()
-        world, (tensors, values) = self._world, self._tensors()
+        references = self._base.references()
+        world, (tensors, values) = self._world, self._tensors(references)
+        format = 2 if references or any(weight.packing for weight in self._weights) else 1
         values = world.gather_dicts(values)
         members = self._members()
         with world.together():
-            state = encode(self._state(values, members, extra))
+            state = encode(self._state(values, members, references, extra))
             path = folders.start(folder, self._updater.steps) if world.rank == 0 else folder
         path = world.gather_objects(path)[0]
         if not background:
-            write_checkpoint(path, tensors, state, keep, world)
+            write_checkpoint(path, tensors, state, format, keep, world)
             return path
         if self._writer_world is None:
             # The writing thread's messages must not mix with those of the steps that go on meanwhile.
             self._writer_world = world.for_another_thread()
-        copies = {key: part._replace(stored=part.stored.detach().to("cpu", copy=True)) for key, part in tensors.items()}
+        copies = {
+            key: part._replace(stored=part.stored[()].detach().to("cpu", copy=True)) for key, part in tensors.items()
+        }
         thread = ThreadPoolExecutor(1)
-        self._pending = thread.submit(write_checkpoint, path, copies, state, keep, self._writer_world)
+        self._pending = thread.submit(write_checkpoint, path, copies, state, format, keep, self._writer_world)
         thread.shutdown(wait=False)
         return path
 
@@ -71,13 +83,23 @@ class Saver:
             self._check_fits(path, state, with_optimizer)
             settings = self._saved_settings(state["optimizer"], members) if with_optimizer else []
             reader = PartReader(path)
+        records = {record["names"][0]: record for record in state["model"]["weights"]}
+        references = {each: records[each.name]["base"] for each in self._weights if "base" in records[each.name]}
+        to_read, base_reader = self._base.check(references, path), BaseReader(path)
+        with self._world.together():
+            for weight in (weight for weight in to_read if weight.held):
+                base_reader.whole(weight, references[weight])  # An error must come before anything has changed.
         if with_optimizer:
             # The order of sums follows the experts' placement, so an exact resume needs the saved one. Without
             # `with_optimizer` the placement stays, because the optimizer state that is kept is laid out by it.
-            self._rebalancer.restore(state.get("placement"))
+            self._rebalancer.restore(state.get("placement"), references)
+        self._storage.release_gathered()
         with self._world.together():
+            for weight in (weight for weight in to_read if weight.held):
+                mine, whole = _part(weight), _part(base_reader.whole(weight, references[weight]))
+                mine.region.take(whole.stored, mine.stored)
             held = [weight for weight in self._weights if weight.held]
-            tensors = {WEIGHT.format(weight.name): _like_master(weight, weight.master) for weight in held}
+            tensors = {WEIGHT.format(weight.name): _part(weight) for weight in held if weight not in references}
             if with_optimizer:
                 tensors |= self._make_room(reader, state["optimizer"]["values"], held)
             reader.fill(tensors)
@@ -92,12 +114,12 @@ class Saver:
         self._storage.refresh()
         return state["extra"]
 
-    def _tensors(self) -> tuple[dict[str, Part], dict[str, dict[str, Any]]]:
+    def _tensors(self, references: Collection[Weight]) -> tuple[dict[str, Part], dict[str, dict[str, Any]]]:
         """This rank's parts, and what the optimizer keeps for its weights that is not a tensor."""
         tensors: dict[str, Part] = {}
         values: dict[str, dict[str, Any]] = {}
-        for weight in (weight for weight in self._weights if weight.held and weight.owned):
-            tensors[WEIGHT.format(weight.name)] = _like_master(weight, weight.master)
+        for weight in (weight for weight in self._weights if weight.held and weight.owned and weight not in references):
+            tensors[WEIGHT.format(weight.name)] = _part(weight)
             # A rank with an empty shard never steps it, so its counters are behind those of the others.
             state = self._optimizer.state.get(weight.master, {}) if weight.master.numel() else {}
             for key, value in state.items():
@@ -123,12 +145,18 @@ class Saver:
             matches = match_by_settings(self._optimizer.param_groups, saved["groups"], self._world.rank == 0)
         return [{} if index is None else saved["groups"][index] for index in matches]
 
-    def _state(self, values: Mapping[str, Any], members: list[list[str]], extra: Mapping[str, Any]) -> dict[str, Any]:
+    def _state(
+        self,
+        values: Mapping[str, Any],
+        members: list[list[str]],
+        references: Mapping[Weight, Any],
+        extra: Mapping[str, Any],
+    ) -> dict[str, Any]:
         updater, randomness = self._updater, self._randomness
         groups = [{k: v for k, v in group.items() if k not in NOT_SETTINGS} for group in self._optimizer.param_groups]
         scale, kind = updater.scale, type(self._optimizer).__name__
         return {
-            "model": describe_model(self._blueprint.skeleton, self._weights, self._blueprint.adapter),
+            "model": describe_model(self._blueprint.skeleton, self._weights, self._blueprint.adapter, references),
             "optimizer": {"kind": kind, "groups": groups, "members": members, "values": values},
             "steps": updater.steps,
             "loss_scale": (scale.value, scale.good_steps) if scale.growth_interval else None,
@@ -144,6 +172,15 @@ class Saver:
             raise ModelError(
                 f"{path} is of another model: {name} is {saved.get(name, 'missing')} there, and "
                 f"{ours.get(name, 'missing')} here. Build the model as it was when it was saved."
+            )
+        packings = {record["names"][0]: record.get("packing") for record in state["model"]["weights"]}
+        for weight in (each for each in self._weights if packings[each.name] != describe_packing(each.packing)):
+            there, here = (
+                it["format"] if it else "floats" for it in (packings[weight.name], describe_packing(weight.packing))
+            )
+            raise ModelError(
+                f"{path} has {weight.name} in {there}, and here it is in {here}. Give the same quantize, and freeze "
+                "the same experts, as when it was saved."
             )
         theirs = state["optimizer"]["kind"], len(state["optimizer"]["groups"])
         mine = type(self._optimizer).__name__, len(self._optimizer.param_groups)
@@ -175,3 +212,8 @@ class Saver:
 
 def _like_master(weight: Weight, tensor: torch.Tensor) -> Part:
     return Part(weight.shape, weight.region, tensor)
+
+
+def _part(weight: Weight) -> Part:
+    stored, shape, region = stored_form(weight)
+    return Part(shape, region, stored if weight.packing else weight.values)

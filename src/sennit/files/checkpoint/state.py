@@ -34,7 +34,9 @@ def encode(state: Mapping[str, Any]) -> bytes:
     return content.getvalue()
 
 
-def write_checkpoint(path: Path, parts: Mapping[str, Part], state: bytes, keep: int | None, world: World) -> None:
+def write_checkpoint(
+    path: Path, parts: Mapping[str, Part], state: bytes, format: int, keep: int | None, world: World
+) -> None:
     """A collective on `world.control`, after `folder.start` has given `path`."""
     draft, files = path.parent / folders.UNFINISHED, {}
     try:
@@ -48,7 +50,7 @@ def write_checkpoint(path: Path, parts: Mapping[str, Part], state: bytes, keep: 
         files = world.gather_dicts(files)
         with world.together():
             if world.rank == 0:
-                folders.commit(path, files)
+                folders.commit(path, files, format)
     except StorageError as error:
         if world.rank == 0:
             folders.discard(path.parent)

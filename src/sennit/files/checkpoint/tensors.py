@@ -15,7 +15,8 @@ from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, T
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from sennit.core.progress import note_file_progress
-from sennit.core.region import Region
+from sennit.core.region import Box, Region
+from sennit.core.weights import Values
 from sennit.core.world import Group
 from sennit.errors import StorageError
 
@@ -33,15 +34,26 @@ class Part(NamedTuple):
     shape: torch.Size
     """Of the whole."""
     region: Region
-    stored: torch.Tensor
+    stored: Values
 
     @classmethod
     def whole(cls, tensor: torch.Tensor) -> "Part":
         return cls(tensor.shape, Region.whole(tensor.shape), tensor)
 
 
-Blocks = dict[tuple[str, torch.Size], torch.Tensor]
-"""Views of the solid blocks of some parts, by the tensor's key and the block's offsets."""
+class Block(NamedTuple):
+    """One solid block of a part. It is read only when its turn comes, since that may take a copy."""
+
+    stored: Values
+    box: Box
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(run.stop - run.start for run in self.box)
+
+
+Blocks = dict[tuple[str, torch.Size], Block]
+"""By the tensor's key and the block's offsets."""
 
 
 def write_parts(folder: Path, parts: Mapping[str, Part], group: Group) -> None:
@@ -69,10 +81,10 @@ class PartReader:
 
 def _blocks(parts: Mapping[str, Part]) -> Blocks:
     return {
-        (key, torch.Size(run.start for run in outer)): part.stored.detach()[inner]
+        (key, torch.Size(run.start for run in outer)): Block(part.stored, inner)
         for key, part in parts.items()
         for outer, inner in part.region.boxes()
-        if part.stored.numel()
+        if part.stored.shape.numel()
     }
 
 
@@ -85,13 +97,14 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         items = []
         for (key, offsets), block in self._blocks.items():
             chunk = ChunkStorageMetadata(offsets, block.shape)
-            data = TensorWriteData(chunk, TensorProperties(block.dtype), self._parts[key].shape)
+            data = TensorWriteData(chunk, TensorProperties(block.stored.dtype), self._parts[key].shape)
             items.append(WriteItem(MetadataIndex(key, offsets), WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         note_file_progress()
-        return self._blocks[write_item.index.fqn, torch.Size(write_item.index.offset or ())].contiguous()
+        stored, box = self._blocks[write_item.index.fqn, torch.Size(write_item.index.offset or ())]
+        return stored[box].detach().contiguous()
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
@@ -109,8 +122,18 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
         note_file_progress()
-        block = self._blocks[read_item.dest_index.fqn, torch.Size(read_item.dest_index.offset or ())]
-        return self.transform_tensor(read_item, block)
+        stored, box = self._target(read_item)
+        return stored[box].detach() if isinstance(stored, torch.Tensor) else torch.empty(read_item.lengths)
+
+    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
+        stored, box = self._target(read_item)
+        if not isinstance(stored, torch.Tensor):
+            stored[box] = tensor
+
+    def _target(self, item: ReadItem) -> Block:
+        stored, box = self._blocks[item.dest_index.fqn, torch.Size(item.dest_index.offset or ())]
+        spans = zip(box, item.dest_offsets, item.lengths, strict=True)
+        return Block(stored, tuple(slice(run.start + at, run.start + at + length) for run, at, length in spans))
 
 
 class _Writer(dcp.FileSystemWriter):

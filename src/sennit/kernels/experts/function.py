@@ -42,13 +42,13 @@ class _FusedExperts(torch.autograd.Function):
         routed: int | None,
         *weights: Any,
     ) -> torch.Tensor:
-        stacks = Stacks(*weights)
+        stacks = spec.stacks(weights)
         routes = Routes.sort(top_k_index, len(stacks.up), routed)
         ctx.backend = next(backend for backend in BACKENDS[spec.kernels] if backend.supports(hidden, routes, stacks))
         ctx.spec, ctx.top_k_shape = spec, top_k_weights.shape
         sorted_weights = top_k_weights.flatten()[routes.slots, None].to(hidden.dtype)
         output, preacts = ctx.backend.forward(hidden, sorted_weights, routes, stacks, spec)
-        ctx.save_for_backward(hidden, sorted_weights, *routes[:4], *stacks, *preacts)
+        ctx.save_for_backward(hidden, sorted_weights, *routes[:4], *weights, *preacts)
         return output
 
     @staticmethod
@@ -56,7 +56,7 @@ class _FusedExperts(torch.autograd.Function):
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, top_k_weights, slots, tokens, experts, ends, *rest = ctx.saved_tensors
         weights, preacts = rest[: len(Stacks._fields)], rest[len(Stacks._fields) :]
-        routes, stacks = Routes(slots, tokens, experts, ends, ctx.top_k_shape[1]), Stacks(*weights)
+        routes, stacks = Routes(slots, tokens, experts, ends, ctx.top_k_shape[1]), ctx.spec.stacks(weights)
         temporary = [
             MainGrad(weight) if needed and main_grad is None else None
             for weight, main_grad, needed in zip_longest(weights, ctx.spec.main_grads, ctx.needs_input_grad[5:])

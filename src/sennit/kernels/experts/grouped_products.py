@@ -1,5 +1,6 @@
 """The products of the grouped path, on PyTorch's `grouped_mm`."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +11,10 @@ from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.experts.operands import Routes
 from sennit.kernels.experts.projection import Projection
 from sennit.kernels.experts.steps import Steps
+from sennit.kernels.packing import PackedStack
+
+UNPACKED_ELEMENTS = 2**25
+"""How much of a packed stack is unpacked at once, unless one expert has more."""
 
 
 class GroupedProducts:
@@ -24,8 +29,20 @@ class GroupedProducts:
         """Each slot's row of `source` [tokens, width], in a form that only these products need to read."""
         return self.steps.gather(source, self.routes.tokens)
 
-    def times(self, rows: Any, stack: Tensor) -> Tensor:
-        return F.grouped_mm(rows, stack, offs=self._ends)
+    def times(self, rows: Any, stack: Tensor | PackedStack) -> Tensor:
+        if isinstance(stack, Tensor):
+            return F.grouped_mm(rows, stack, offs=self._ends)
+        result, count = rows.new_empty(len(rows), stack.shape[2]), max(1, UNPACKED_ELEMENTS // stack.shape[1:].numel())
+        for first in range(0, len(stack), count):
+            experts = slice(first, min(first + count, len(stack)))
+            if (start := self._bounds_on_host[first]) < (stop := self._bounds_on_host[experts.stop]):
+                result[start:stop] = F.grouped_mm(rows[start:stop], stack[experts], offs=self._ends[experts] - start)
+        return result
+
+    @cached_property
+    def _bounds_on_host(self) -> list[int]:
+        """The host waits for these, to know which rows go with the experts that it unpacks."""
+        return [0, *self._ends.tolist()]
 
     def add_product(self, main_grad: MainGrad, left: Any, right: Any) -> None:
         main_grad.submit(lambda: main_grad.add_all(self.times(left.T, right)))

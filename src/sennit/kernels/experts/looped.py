@@ -62,11 +62,12 @@ class OneAtATime:
 
 def _blocks(routes: Routes, routing_weights: Tensor, stacks: Stacks) -> Iterator[Block]:
     tokens, begin = F.pad(routes.tokens, (0, BLOCK_ROWS)), 0
+    like_down = routing_weights.new_empty(()).expand(stacks.down.shape)
     for expert, end in enumerate(routes.ends.tolist()):
         parts = -(-(end - begin) // BLOCK_ROWS)
         for part in range(parts):
             start, stop = (begin + (end - begin) * edge // parts for edge in (part, part + 1))
-            filling = common_rows(stop - start, stacks.down) - (stop - start)
+            filling = common_rows(stop - start, like_down) - (stop - start)
             weights = F.pad(routing_weights[start:stop], (0, 0, 0, filling)) if filling else routing_weights[start:stop]
             own = tokens[start:stop]
             yield Block(expert, slice(start, stop), own, tokens[start : stop + filling] if filling else own, weights)
@@ -81,7 +82,7 @@ def forward(
     hidden: Tensor, routing_weights: Tensor, routes: Routes, stacks: Stacks, spec: ExpertsSpec
 ) -> tuple[Tensor, list[Tensor]]:
     up, down = map(OneAtATime, Projection.both(stacks, spec))
-    steps = steps_for(spec.activation, hidden, stacks.up, stacks.down)
+    steps = steps_for(spec.activation, hidden, *(each for each in stacks[:2] if isinstance(each, Tensor)))
     output, preacts = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device), []
     for block in _blocks(routes, routing_weights, stacks):
         preact = up.forward(block.expert, steps.gather(hidden, block.filled_tokens))
@@ -107,7 +108,7 @@ def backward(
     spec: ExpertsSpec,
 ) -> tuple[Tensor, Tensor]:
     up, down = map(OneAtATime, Projection.both(stacks, spec))
-    steps = steps_for(spec.activation, hidden, stacks.up, stacks.down)
+    steps = steps_for(spec.activation, hidden, *(each for each in stacks[:2] if isinstance(each, Tensor)))
     up_bias_grad, down_bias_grad = spec.main_grads[2:4]
     grad_input = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device)
     grad_routing = torch.zeros(len(routing_weights), dtype=torch.float32, device=hidden.device)

@@ -14,8 +14,8 @@ class MainGrad:
     It outlives the step and is never zeroed: the first backward overwrites it, and later ones add.
     """
 
-    def __init__(self, like: torch.Tensor) -> None:
-        self._like = like
+    def __init__(self, like: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+        self._like, self._dtype = like, dtype or like.dtype
         self._buffer: torch.Tensor | None = None
         self._written: set[int] = set()
         self.used = False
@@ -25,7 +25,7 @@ class MainGrad:
     @property
     def buffer(self) -> torch.Tensor:
         if self._buffer is None:
-            self._buffer = torch.empty_like(self._like, requires_grad=False)
+            self._buffer = torch.empty_like(self._like, dtype=self._dtype, requires_grad=False)
         return self._buffer
 
     def submit(self, work: Callable[[], None]) -> None:
@@ -49,7 +49,7 @@ class MainGrad:
     def add_all(self, value: torch.Tensor) -> None:
         if self._written:
             self.total().add_(value)
-        elif self._buffer is None and value.dtype == self._like.dtype:
+        elif self._buffer is None and value.dtype == self._dtype:
             self._buffer = value.contiguous()
         else:
             self.buffer.copy_(value)

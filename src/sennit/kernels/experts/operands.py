@@ -1,12 +1,14 @@
 """What the expert kernel works on: stacked weights, their settings, and the tokens' routes."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
 
 from sennit.kernels.experts.activation import Activation
 from sennit.kernels.experts.main_grad import MainGrad
+from sennit.kernels.packing import PackedStack, Packing
 
 
 class Stacks(NamedTuple):
@@ -34,6 +36,13 @@ class ExpertsSpec:
     needs_output: bool = True
     """False in a run that only makes again what backward reads. The output is then left at zero."""
     needs_grad_input: bool = True
+    packings: tuple[Packing | None, ...] = ()
+    """Of the two stacks. One that has a packing comes as its bytes, viewed as the type of the pass."""
+
+    def stacks(self, weights: Any) -> Stacks:
+        """The back ends get a packed stack as a `PackedStack`, and unpack a few of its experts at a time."""
+        pairs = zip_longest(weights, self.packings)
+        return Stacks(*(PackedStack(each, how, each.dtype) if how else each for each, how in pairs))  # type: ignore[arg-type]
 
     def as_right_operand(self, stack: torch.Tensor) -> torch.Tensor:
         """[experts, in, out]"""

@@ -14,7 +14,8 @@ GROUPED_MM_CAPABILITIES: tuple[int, ...] = (9, 10)
 
 
 def supports(hidden: torch.Tensor, routes: Routes, stacks: Stacks) -> bool:
-    if not (hidden.is_cuda and hidden.dtype == torch.bfloat16 and len(stacks.up) > 0):
+    is_packed = not all(isinstance(stack, torch.Tensor) for stack in stacks[:2])
+    if not (hidden.is_cuda and hidden.dtype == torch.bfloat16 and len(stacks.up) > 0) or is_packed:
         return False
     major, _ = torch.cuda.get_device_capability(hidden.device)
     return major >= 8 and not (major in GROUPED_MM_CAPABILITIES and grouped.supports(hidden, routes, stacks))

@@ -44,7 +44,7 @@ class TritonProducts(GroupedProducts):
     def rows_of(self, source: Tensor) -> Rows:
         return Rows(source.contiguous(), self.routes.tokens)
 
-    def times(self, rows: Rows | Tensor, stack: Tensor) -> Tensor:
+    def times(self, rows: Rows | Tensor, stack: Any) -> Tensor:
         result = stack.new_empty(len(self.routes.slots), stack.shape[2])
         self._multiply(rows, stack, result)
         return result

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from sennit.core.groups import Groups
@@ -36,6 +37,7 @@ class ExpertParallel:
             if isinstance(layer, ShardedStacks):
                 layer.stacked.kernels = kernels
                 self.stacks[layer] = {name: by_name[joined(path, name)] for name in layer.stacked.names}
+                layer.stacked.packings = tuple(self.stacks[layer][name].packing for name in layer.stacked.names[:2])
             elif module.ranks:
                 self._name_all_experts(layer, path, weights)
 
@@ -54,7 +56,9 @@ class ExpertParallel:
         """Gives an untied stack of experts a main gradient: an fp32 buffer that the kernel accumulates into."""
         for layer, stacks in self.stacks.items() if weight.is_expert and len(weight.slots) == 1 else ():
             for name in (name for name in layer.stacked.kernel_names if stacks[name] is weight):
-                self.main_grads.append(layer.stacked.main_grads.setdefault(name, MainGrad(weight.master)))
+                self.main_grads.append(
+                    layer.stacked.main_grads.setdefault(name, MainGrad(weight.master, torch.float32))
+                )
                 return self.main_grads[-1]
         return None
 

@@ -1,6 +1,6 @@
 """Moves experts between ranks, with their optimizer state, so that the ranks get about as many tokens each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from sennit.core.layout import Layout
 from sennit.core.region import Region
 from sennit.core.weights import Weight
 from sennit.core.world import Group, World
+from sennit.kernels.lean_adamw import SplitMaster
 from sennit.parallel.expert.apply import ExpertParallel
 from sennit.parallel.expert.layer import ShardedExperts
 from sennit.parallel.expert.placement import Counts, Placement, add_counts
@@ -23,7 +24,7 @@ class Rebalancer:
     ) -> None:
         """`moments_of(master)` gives the optimizer's tensors that have an element for each of a weight's."""
         self._layers, self._stacks, self._moments_of = experts.layers, experts.stacks, moments_of
-        self._every = every if layout.ep > 1 else None
+        self._every, self._device = every if layout.ep > 1 else None, world.device
         # ZeRO cuts a rank's experts over its replicas, so an expert's old and new homes may be in different EP groups.
         self._stage = world.split(list(zip(*layout.groups("pp"), strict=True))) if self._every else Group()
         self._recent: Counts = tuple((0,) * layer.placement.experts for layer in self._layers)
@@ -55,13 +56,15 @@ class Rebalancer:
         held = [layer.placement.held for layer in self._layers]
         return {"held": held, "recent": self._recent} if self._every else None
 
-    def restore(self, state: Mapping[str, Any] | None) -> None:
-        """Changes only the records of who holds what. The caller then loads the weights and the optimizer state."""
+    def restore(self, state: Mapping[str, Any] | None, kept: Collection[Weight]) -> None:
+        """A collective. Only the `kept` weights move. The caller then loads the others, and the optimizer state."""
         if not self._every or state is None:
             return
         self._recent = state["recent"]
         for layer, held in zip(self._layers, state["held"], strict=True):
             if len(held) == layer.group.size > 1:
+                for weight in (weight for weight in self._held(layer) if weight in kept):
+                    self._move(weight, layer, Placement(held))
                 self._adopt(layer, Placement(held))
 
     def _held(self, layer: Any) -> list[Weight]:
@@ -75,7 +78,7 @@ class Rebalancer:
 
     def _move(self, weight: Weight, layer: ShardedExperts, placement: Placement) -> None:
         master, slots, me = weight.master, _stored_slots(weight, layer), self._stage.index
-        ends = self._stage.all_gather(torch.tensor([slots.start, slots.stop], device=master.device)).tolist()
+        ends = self._stage.all_gather(torch.tensor([slots.start, slots.stop], device=self._device)).tolist()
         leaving: list[list[int]] = [[] for _ in ends]
         arriving: list[list[int]] = [[] for _ in ends]
         for (sender, old), (receiver, new) in _transfers(layer.placement, placement, [range(*each) for each in ends]):
@@ -83,7 +86,8 @@ class Rebalancer:
                 leaving[receiver].append(old)
             if receiver == me:
                 arriving[sender].append(new)
-        _all_to_all_rows([master, *self._moments_of(master)], leaving, arriving, self._stage)
+        remainder = [weight.values.remainder] if isinstance(weight.values, SplitMaster) else []
+        _all_to_all_rows([master, *remainder, *self._moments_of(master)], leaving, arriving, self._stage, self._device)
 
 
 def _stored_slots(weight: Weight, layer: ShardedExperts) -> range:
@@ -113,7 +117,7 @@ def _transfers(old: Placement, new: Placement, slots: Sequence[range]) -> list[t
 
 @torch.no_grad()
 def _all_to_all_rows(
-    tensors: list[torch.Tensor], leaving: list[list[int]], arriving: list[list[int]], group: Group
+    tensors: list[torch.Tensor], leaving: list[list[int]], arriving: list[list[int]], group: Group, device: torch.device
 ) -> None:
     """Sends these rows of all `tensors` to each rank, and overwrites those with what comes from each.
 
@@ -121,7 +125,7 @@ def _all_to_all_rows(
     """
     sent, received = ([row for rows in by_rank for row in rows] for by_rank in (leaving, arriving))
     columns = [tensor[sent].reshape(len(sent), tensor.shape[1:].numel()).view(torch.uint8) for tensor in tensors]
-    widths, message = [column.shape[1] for column in columns], torch.cat(columns, dim=1)
+    widths, message = [column.shape[1] for column in columns], torch.cat(columns, dim=1).to(device)
     del columns
     arrived = message.new_empty(len(received), sum(widths))
     dist.all_to_all_single(arrived, message, list(map(len, arriving)), list(map(len, leaving)), group=group.handle)

@@ -11,6 +11,7 @@ from sennit.kernels.experts.activation import recognise
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
+from sennit.kernels.packing import Packing
 from sennit.model.adapted import factor_names, factors
 from sennit.model.dense_experts import has_row_for_each_choice
 
@@ -27,6 +28,7 @@ class Stacked:
         """All weights that have a row for each expert."""
         self.main_grads: dict[str, MainGrad] = {}
         self.kernels = "torch"
+        self.packings: tuple[Packing | None, ...] = ()
         for name, parameter in module.named_parameters():
             if name not in self.names or parameter.shape[:1] != module.down_proj.shape[:1]:
                 raise ModelError(
@@ -37,8 +39,8 @@ class Stacked:
         self._activation = recognise(module._apply_gate if module.has_gate else module.act_fn, width)
 
     def can_run_in_parts(self) -> bool:
-        """Each call makes a whole gradient for a stack that has no main gradient to add to."""
-        return all(
+        """Each call unpacks a packed stack, and makes a whole gradient for one that has no main gradient to add to."""
+        return not any(self.packings) and all(
             name in self.main_grads or not getattr(self._module, name).requires_grad for name in self.kernel_names
         )
 
@@ -61,9 +63,8 @@ class Stacked:
             tensors[f"{field}_a"], tensors[f"{field}_b"] = a, b
         stacks = Stacks(**tensors)
         main_grads = tuple(map(self.main_grads.get, self.kernel_names))
-        spec = ExpertsSpec(
-            self._activation, self._module.is_transposed, main_grads, self.kernels, needs_output or self._has_norm
-        )
+        settings = main_grads, self.kernels, needs_output or self._has_norm
+        spec = ExpertsSpec(self._activation, self._module.is_transposed, *settings, packings=self.packings)
         if not self._has_norm:
             return fused_experts(hidden, slots, top_k_weights, stacks, spec, routed)
         # The norm needs each expert's output alone, so each choice goes through the kernel as a token of its own.

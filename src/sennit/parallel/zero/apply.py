@@ -7,15 +7,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from sennit.core.host_link import HostLink
 from sennit.core.torch_private import pass_on_plain_arguments, reduce_unused_weights_as_zeros, remove_state_dict_hooks
 from sennit.core.weights import Weight, weights_in
 from sennit.core.world import Group, World
 from sennit.parallel.zero.gloo import GatherByBroadcasts, PendingSums, SumByExchange
-from sennit.parallel.zero.plan import master_dtype
+from sennit.parallel.zero.paging import Pager
+from sennit.parallel.zero.plan import ZeroPlan, master_dtype, stored_shape
 from sennit.parallel.zero.prefetch import Prefetcher
-from sennit.parallel.zero.stores import LocalStore, ShardedStore, Store
+from sennit.parallel.zero.stores import LocalStore, OffloadedStore, ShardedStore, Store
 
 
 class Root(nn.Module):
@@ -53,17 +55,18 @@ class Storage:
         self,
         weights: Sequence[Weight],
         units: Sequence[tuple[nn.Module, Group]],
+        blocks: Sequence[nn.Module],
         world: World,
-        stage: int,
-        dtype: torch.dtype,
+        plan: ZeroPlan,
     ) -> None:
         """Each unit is gathered and reduced as one, over its group. Inner units come first, and the root last."""
         self.stores: dict[Weight, Store] = {}
-        self._stage, self._dtype, self._device = stage, dtype, world.device
+        self._plan, self._dtype, self._device, stage = plan, plan.dtype, world.device, plan.stage
+        self.link = HostLink(world.device) if plan.offload else None
         self._units: list[Any] = []
         self._alone = world.split([[rank] for rank in range(world.size)], True) if stage == 0 < world.size - 1 else None
         self._is_summed = self._stays_gathered = False
-        self._pending = PendingSums(one_at_a_time=stage >= 2)
+        self._pending = PendingSums(one_at_a_time=plan.reduces_every_backward)
         held = [weight for weight in weights if weight.held]
         waiting = [weight for weight in held if weight.gathered_shape is not None]
         for weight in held:
@@ -81,22 +84,27 @@ class Storage:
         if stage > 0 and self._units:
             Prefetcher(units)
         self.trainable = [self.stores[weight] for weight in held if weight.trainable]
+        paged: dict[Weight, Any] = {weight: self.stores[weight] for weight in held if weight.is_paged}
+        by_block = {block: [paged[weight] for weight in weights_in(block, list(paged))] for block in blocks}
+        self._pager = Pager({block: stores for block, stores in by_block.items() if stores})
 
     def _keep_local(self, weight: Weight) -> None:
-        stored = master_dtype(weight, self._dtype)
-        dtype = weight.type_in_pass(self._dtype, stored)
-        self.stores[weight] = LocalStore(weight, self._device, stored, dtype)
+        if self.link and (weight.is_on_host or weight.is_paged):
+            self.stores[weight] = OffloadedStore(weight, self.link, self._dtype)
+        else:
+            self.stores[weight] = LocalStore(weight, self._device, self._dtype)
 
     def _shard(self, module: nn.Module, weights: list[Weight], group: Group) -> None:
         # Only this unit is ever whole, and only until FSDP has cut it.
         for weight in weights:
-            weight.install(
-                torch.empty(weight.gathered_shape or (), dtype=master_dtype(weight, self._dtype), device=self._device)
-            )
+            shape = stored_shape(weight, weight.gathered_shape or torch.Size(), self._dtype)
+            weight.install(torch.empty(shape, dtype=master_dtype(weight, self._dtype), device=self._device))
+        is_on_host = "optimizer" in self._plan.offload
         fully_shard(
             [module],  # In a list, because torch 2.11 refuses a bare ModuleList, even one with a forward.
             mesh=self._mesh(group),
-            reshard_after_forward=self._stage == 3,
+            reshard_after_forward=self._plan.frees_after_use,
+            offload_policy=CPUOffloadPolicy(self._device.type == "cuda") if is_on_host else OffloadPolicy(),
             mp_policy=MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False),
             ignored_params=set(module.parameters()) - {weight.installed for weight in weights},  # type: ignore[operator]
         )
@@ -104,7 +112,7 @@ class Storage:
         # The loss is already divided by the whole batch's count. After that, gradients are only summed.
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
-        reduce_unused_weights_as_zeros(unit, reduces_every_backward=self._stage >= 2)
+        reduce_unused_weights_as_zeros(unit, self._plan.reduces_every_backward)
         pass_on_plain_arguments(unit)
         self._units.append(unit)
         self._last_group = group
@@ -138,8 +146,9 @@ class Storage:
                 if any(group.index for group in store.weight.summed_over):
                     store.gradient().zero_()
         for unit in self._units:
-            unit.set_requires_gradient_sync(is_last or self._stage >= 2, recurse=False)
-            unit.set_reshard_after_backward((is_last and not self._stays_gathered) or self._stage == 3, recurse=False)
+            unit.set_requires_gradient_sync(is_last or self._plan.reduces_every_backward, recurse=False)
+            frees = (is_last and not self._stays_gathered) or self._plan.frees_after_use
+            unit.set_reshard_after_backward(frees, recurse=False)
 
     def finish_sums(self) -> None:
         """Completes the gradients that FSDP does not: afterwards each rank's part is the whole batch's."""
@@ -149,9 +158,11 @@ class Storage:
         self._is_summed = True
         for store in self.trainable:
             for group in store.weight.summed_over:
-                group.all_reduce(store.gradient())
+                # NCCL takes no host memory. Where the sum is on the device already, neither copy does anything.
+                store.gradient().copy_(group.all_reduce(store.gradient().to(self._device)))
 
     def release_gathered(self) -> None:
+        self._pager.evict()
         for unit in self._units:
             unit.reshard()
 

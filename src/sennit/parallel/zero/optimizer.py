@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from sennit.core.weights import Weight
 from sennit.errors import ModelError
+from sennit.optim import LeanAdamW
 
 ELEMENT_WISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
 COUNTERS = {"step": torch.Size(), "mu_product": torch.Size()}
@@ -43,7 +44,7 @@ def _has_known_step(optimizer: Optimizer) -> bool:
 
 
 def _is_element_wise(optimizer: Optimizer) -> bool:
-    if _has_known_step(optimizer):
+    if _has_known_step(optimizer) or isinstance(optimizer, LeanAdamW):
         return True
     # Large enough for optimizers that factor only big matrices.
     values = torch.randn(4, 160, 160, generator=torch.Generator().manual_seed(0))
@@ -97,6 +98,7 @@ def rebind(optimizer: Optimizer, weights: Mapping[torch.Tensor, Weight]) -> None
     """The groups keep their number, order and identity, so a scheduler made earlier goes on working."""
     if any(weight.region.shape != weight.shape for weight in weights.values()) and not _has_known_step(optimizer):
         vars(optimizer)["_sennit_counters"] = COUNTERS | _find_counters(optimizer)
+    vars(optimizer)["_sennit_weights"] = {weight.master: weight for weight in weights.values() if weight.held}
     earlier = dict(optimizer.state)
     optimizer.state.clear()
     for group in optimizer.param_groups:
@@ -107,7 +109,7 @@ def rebind(optimizer: Optimizer, weights: Mapping[torch.Tensor, Weight]) -> None
             if state := earlier.get(parameter):
                 weight = weights[parameter]
                 optimizer.state[weight.master] = {
-                    key: _part(optimizer, group, weight, key, state[key]) for key in state
+                    key: _part(optimizer, group, weight, key, state[key]) for key in state if key != "remainder"
                 }
         group["params"][:] = [weights[group["params"][index]].master for index in kept]
         if "param_names" in group:
@@ -133,6 +135,6 @@ def _part(optimizer: Optimizer, group: dict[str, Any], weight: Weight, key: str,
     if value.is_meta:
         # Adagrad makes its sums when it is built, so for a model without values they have none.
         return torch.full_like(weight.master, group.get("initial_accumulator_value", 0))
-    part = torch.empty_like(weight.master, requires_grad=False)
+    part = torch.empty_like(weight.master, dtype=torch.float32, requires_grad=False)
     weight.region.take(value, part)
     return part

@@ -53,7 +53,9 @@ class Updater:
         owned = [store.gradient() for store in self._storage.trainable if store.weight.owned]
         used = [store is not None and store.used for store in self._stores]
         survey = torch.tensor([0, *used], dtype=torch.float64).to(device, non_blocking=True)
-        survey[:1] += _squared_norm(owned)
+        for on_host in (False, True):
+            if tensors := [tensor for tensor in owned if tensor.numel() and tensor.is_cpu == on_host]:
+                survey[:1] += _squared_norm(tensors)
         return survey
 
     def apply(self, survey: torch.Tensor) -> tuple[float, bool]:
@@ -61,6 +63,7 @@ class Updater:
         squared_norm, *used = survey.tolist()
         norm = math.sqrt(squared_norm) / self.scale.value
         skipped = not math.isfinite(norm)
+        self._storage.release_gathered()
         if not skipped:
             stores = [store for store, users in zip(self._stores, used, strict=True) if store is not None and users]
             gradients = {store.weight.master: store.gradient() for store in stores if store.weight.master.numel()}
@@ -95,10 +98,7 @@ class Updater:
         vars(optimizer).pop("grad_scale", None)
 
 
-def _squared_norm(tensors: list[torch.Tensor]) -> torch.Tensor | float:
-    tensors = [tensor for tensor in tensors if tensor.numel()]
-    if not tensors:
-        return 0.0
+def _squared_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
     if tensors[0].is_cuda:
         norms = torch.stack(foreach_norm(tensors))
     else:
