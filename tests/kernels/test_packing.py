@@ -23,8 +23,10 @@ from shipped import write_release
 
 def rounded(matrix, format):
     """From the formats' definitions."""
-    levels = torch.tensor(NF4) if format == "nf4" else torch.arange(-127, 128) / 127
+    levels = torch.tensor(NF4)
     blocks = [(block, block.abs().amax(-1, keepdim=True).clamp(min=1e-30)) for block in matrix.split(64, -1)]
+    if format == "int8":
+        return torch.cat([(block / (top / 127)).round() * (top / 127) for block, top in blocks], -1)
     return torch.cat([levels[((block / top)[..., None] - levels).abs().argmin(-1)] * top for block, top in blocks], -1)
 
 

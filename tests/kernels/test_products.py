@@ -67,7 +67,7 @@ def test_training_equals_one_process(options):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_type_that_the_processor_lacks_is_rounded_once(monkeypatch, dtype):
-    monkeypatch.setattr(products, "cpu_multiplies", lambda _: False)
+    monkeypatch.setattr(products, "cpu_multiplies", lambda kind: kind == torch.float32)
     left, right = torch.randn(20, 300).to(dtype), torch.randn(300, 200).to(dtype)
     exact = left.double() @ right.double()
     torch.testing.assert_close(products.multiply(left, right).double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4)

@@ -38,7 +38,7 @@ def test_it_follows_adamw_also_where_a_moment_changes_by_less_than_its_last_digi
     (ours, lean), (theirs, plain) = (after_steps(kind, steps=1500) for kind in (LeanAdamW, torch.optim.AdamW))
     assert (ours - theirs).norm() < 0.03 * (theirs - noise(ours.shape, 0)).norm()
     (found,), (expected,) = ([each["exp_avg_sq"].float().mean() for each in it.state.values()] for it in (lean, plain))
-    assert found == pytest.approx(expected, rel=0.01)
+    assert float(found) == pytest.approx(float(expected), rel=0.01)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

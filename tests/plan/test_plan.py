@@ -7,6 +7,7 @@ import tomllib
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -134,3 +135,36 @@ def test_train_warns_when_a_layout_will_not_fit(tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
         assert main(command(write_inputs(tmp_path), tmp_path / "run", "--memory", "0.1MiB")) == 0
     assert "will not fit" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def qwen3_30b(tmp_path_factory):
+    sizes = {"num_hidden_layers": 48, "head_dim": 128, "max_position_embeddings": 262144, "dtype": "bfloat16"}
+    transformers.Qwen3MoeConfig(**sizes).save_pretrained(folder := tmp_path_factory.mktemp("Qwen3-30B-A3B"))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("asked", "chosen"),
+    [
+        ("--ranks 1 --memory 24GiB --lora-rank 8 --quantize nf4", "--quantize nf4"),
+        ("--ranks 1 --memory 24GiB --lora-rank 8", "weights"),
+        ("--ranks 1 --memory 80GiB --host-memory 400GiB", "--offload optimizer --optimizer lean-adamw"),
+        ("--ranks 8 --memory 60GiB", "--optimizer lean-adamw"),
+    ],
+)
+@pytest.mark.sweep(4)
+def test_a_large_model_fits_by_the_cheapest_savings(qwen3_30b, asked, chosen, capsys):
+    assert main(["plan", qwen3_30b, *asked.split(), "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    print(flags := plan["layouts"][0]["flags"], plan["layouts"][0])
+    assert plan["parameters"] > 30.5e9 and chosen in flags and ("quantize" in flags) == ("quantize" in asked)
+
+
+def test_the_flags_keep_overrides_and_too_little_host_memory_is_named(tmp_path, capsys):
+    tiny_config("mixtral", hidden_size=256, intermediate_size=512, num_hidden_layers=8).save_pretrained(tmp_path)
+    line = ["plan", str(tmp_path), "--ranks", "1", "--memory", "100MiB"]
+    assert main([*line, "--override", 'rope_parameters={"rope_type": "default", "rope_theta": 5}']) == 0
+    assert """--override 'rope_parameters={"rope_type": "default", "rope_theta": 5}'""" in capsys.readouterr().out
+    assert main([*line, "--host-memory", "100MiB"]) == 2 and "lack of host memory" in capsys.readouterr().err
+    assert main([*line, "--offload", "none"]) == 2 and "It takes" in capsys.readouterr().err

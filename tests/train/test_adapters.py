@@ -213,3 +213,12 @@ def test_a_whole_model_gets_new_tokens_and_the_summary_tells_of_its_files(text, 
     assert tokenizer.convert_tokens_to_ids(["<knot>", "[a,b]"]) == [new, new + 1]
     table = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").get_input_embeddings().weight
     assert len(table) == new + 2 and not table[new].equal(table[new + 1])
+
+
+def test_qlora_with_offload_and_the_lean_optimizer_resumes_exactly(text, tmp_path, capsys):
+    flags = [*LORA, "--quantize", "nf4", "--offload", "optimizer,weights", "--steps", "4", "--save-every", "2"]
+    assert train(text, tmp_path / "first", *flags, "--optimizer", "lean-adamw") == 0
+    shutil.copytree(tmp_path / "first", tmp_path / "resumed", ignore=shutil.ignore_patterns("*-step-4", "model"))
+    assert train(text, tmp_path / "resumed", *flags) == 0
+    assert_same_run(tmp_path / "resumed", tmp_path / "first")
+    assert train(text, tmp_path / "resumed", *LORA) == 2 and "quantize='nf4', not None" in capsys.readouterr().err

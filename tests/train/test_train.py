@@ -97,11 +97,13 @@ def test_a_mistake_under_torchrun_is_told_once(inputs, tmp_path):
 
 def test_only_trainable_parameters_change_and_overrides_are_exported(inputs, finished_run, tmp_path):
     flags = ["--trainable", r"layers\.1\.mlp", "--override", "router_aux_loss_coef=0.5", "--clip", "none"]
+    flags += ["--override", "rms_norm_eps=0.001"]
     assert main(command(inputs, tmp_path, *flags, model=finished_run / "model")) == 0
     before, after = (AutoModelForCausalLM.from_pretrained(out / "model") for out in (finished_run, tmp_path))
     changed = {name for name, weight in after.named_parameters() if not weight.equal(before.get_parameter(name))}
     assert changed == {name for name, _ in after.named_parameters() if "layers.1.mlp" in name}
-    assert after.config.router_aux_loss_coef == 0.5
+    # One serves only training, and the other is part of the model.
+    assert (after.config.router_aux_loss_coef, after.config.rms_norm_eps) == (0.01, 0.001)
 
 
 def test_the_export_is_fp32_unless_another_type_is_asked_for(inputs, finished_run, tmp_path):

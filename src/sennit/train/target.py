@@ -29,12 +29,12 @@ def open_target(
     new_tokens: Sequence[str] = (),
 ) -> Target:
     """`name` is the folder or the Hub model that has the tokenizer. It is read at the commit that `model` came from."""
-    origin, _ = find_origins(model)[model]
+    origin, _ = find_origins(model).get(model, (None, ""))
     with_tokenizer = name
     if adapter := AdapterFolder.at(name):
         name, revision = adapter.base, revision or adapter.revision
         with_tokenizer = with_tokenizer if adapter.has_tokenizer else name
-    revision = origin.commit if origin.commit and origin.opened_from.name == name else revision
+    revision = origin.commit if origin and origin.commit and origin.opened_from.name == name else revision
     tokenizer, stops = (
         _open_tokenizer(with_tokenizer, revision, trust_remote_code, template),
         model.generation_config.eos_token_id,
