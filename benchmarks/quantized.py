@@ -1,6 +1,7 @@
 """A LoRA step on NF4 experts, beside unpacked ones and beside transformers with bitsandbytes and peft.
 
 Run `python benchmarks/quantized.py`, with bitsandbytes installed. It exits with 1 if NF4 takes over 1.3 times as long.
+On a processor that is slow at bf16, which would hide the cost of unpacking, set PRECISION=fp32.
 """
 
 import gc
@@ -8,6 +9,7 @@ import os
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -23,7 +25,7 @@ TARGET, ROUNDS, EXPERTS, CHOICES, TOKENS_AN_EXPERT = 1.3, 5, 32, 4, 128
 SIZES = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 1024}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "num_experts": EXPERTS, "num_experts_per_tok": CHOICES}
 IDS = torch.randint(1024, (TOKENS_AN_EXPERT * EXPERTS // CHOICES // 256, 256), generator=torch.manual_seed(0))
-PRECISION = "bf16" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else "fp32"
+PRECISION = os.environ.get("PRECISION", "bf16")
 
 
 def stock_model() -> torch.nn.Module:
@@ -54,7 +56,11 @@ def with_bitsandbytes() -> Callable[[], object]:
         model(input_ids=IDS, labels=IDS, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        # peft 0.22 leaves its update on a parameter that has another parametrization, and warns that it did.
+        for parametrizations in (each for experts in stacks for each in experts.parametrizations.values()):
+            del parametrizations[1:]
 
+    warnings.filterwarnings("ignore", "Could not find any LoRA parametrization")
     return step
 
 

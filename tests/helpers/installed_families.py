@@ -26,6 +26,7 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     },
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 8, "moe_topk": 2},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
     "qwen4_exp": {"text_config": _QWEN},
     "qwen4_exp_text": _QWEN,
     "step3p7": {"text_config": {"sliding_window": 512}},

@@ -105,3 +105,10 @@ def call_backward_on_the_loss():
 
 def test_a_hand_written_loop_that_goes_round_the_engine_is_stopped():
     on_ranks(call_backward_on_the_loss, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", if_installed("muse_spark"))
+def test_a_norm_that_all_experts_use_gets_every_tokens_gradient(family):
+    verdict = sennit.verify(sample_config(family), nproc=4, ep=2, tp=2, zero=3)
+    assert verdict, verdict

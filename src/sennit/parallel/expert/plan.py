@@ -29,10 +29,13 @@ class ExpertPlan:
         self._layer_of: dict[str, str] = {}
         self._expert_of: dict[str, int] = {}
         """By a weight's name: its layer's path and, if that is a list of modules, its expert."""
+        self._common: set[str] = set()
         for path, module in self.layers.items():
             if not isinstance(module, ExpertList):
                 require_faithful(module, path)
-                self._layer_of |= {joined(path, name): path for name in Stacked(module).names}
+                stacked = Stacked(module)
+                self._layer_of |= {joined(path, name): path for name in stacked.names}
+                self._common |= {joined(path, name) for name in stacked.common}
                 continue
             if options.rebalance_every and (module.ranks or options.ep) > 1:
                 raise ModelError(
@@ -46,6 +49,9 @@ class ExpertPlan:
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
         """At first each rank gets an even run of a layer's experts, as `Placement.even` says."""
+        for weight in (weight for weight in weights if weight.name in self._common and weight.held):
+            # It is stored as a dense weight, but each TP rank uses it on other tokens.
+            weight.replicate_over(groups.along("tp"), summed=True)
         for weight in (weight for weight in weights if weight.name in self._layer_of):
             path = self._layer_of[weight.name]
             module, group = self.layers[path], groups.along("ep", self.own_degrees[path])

@@ -24,13 +24,17 @@ class Stacked:
         self._has_norm = getattr(module, "has_post_expert_norm", False)
         others = [name for name, _ in module.named_parameters() if name not in self.kernel_names]
         updates = [factor for name in self.kernel_names for factor in factor_names(name) if factor in others]
-        self.names = self.kernel_names + (others if self._has_norm else updates)
+        self.common = [name for name in others if self._has_norm and module.get_parameter(name).ndim == 1]
+        """The weights of a norm that all experts use."""
+        own = [name for name in others if name not in self.common]
+        self.names = self.kernel_names + (own if self._has_norm else updates)
         """All weights that have a row for each expert."""
         self.main_grads: dict[str, MainGrad] = {}
         self.kernels = "torch"
         self.packings: tuple[Packing | None, ...] = ()
+        rows = module.down_proj.shape[:1]
         for name, parameter in module.named_parameters():
-            if name not in self.names or parameter.shape[:1] != module.down_proj.shape[:1]:
+            if name not in self.common and (name not in self.names or parameter.shape[:1] != rows):
                 raise ModelError(
                     f"{type(module).__name__} has a parameter {name}, which the experts interface does not describe. "
                     "Move it out of the experts, or use sennit.moe.MoE with your own expert module."
