@@ -22,6 +22,8 @@ class Options:
     """Ranks that share out each attention, dense MLP, embedding and head."""
     pp: int = 1
     """Ranks that share out the layers, as the stages of a pipeline."""
+    cp: int = 1
+    """Ranks that share out each row's tokens."""
     zero: Literal[0, 1, 2, 3] = 1
     """0 replicates; 1 shards optimizer state; 2 also gradients; 3 also parameters."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -64,7 +66,7 @@ class Options:
                 require_choice(field.name, value, get_args(field.type))
             elif field.type is bool:
                 require_choice(field.name, value, (True, False))
-        for name in ("ep", "tp", "pp"):
+        for name in ("ep", "tp", "pp", "cp"):
             require_count(name, getattr(self, name))
         for name, example in (("cut", "[6, 6]"), ("order", repr(AXES)), ("offload", "['optimizer']")):
             if isinstance(value := getattr(self, name), list | tuple):

@@ -19,11 +19,12 @@ from parity import train_engine
 from sennit.data import cache
 from sennit.data.corpus import shuffled
 from sennit.data.mix import source_at
-from sennit.data.separation import can_separate_documents
+from sennit.data.packing import best_fit
 from sennit.data.summary import summary
 from sennit.errors import DataError
 from sennit.model.building import build_model
 from sennit.objective.batch import count_tokens
+from sennit.train.target import can_pack
 
 NUMBERS = [{"text": f"row {number}"} for number in range(40)]
 PAIRS = [{"prompt": "q" * (1 + number % 3), "completion": "answer"[number:]} for number in range(5)]
@@ -174,7 +175,9 @@ def test_padding_after_packed_documents_reaches_no_balance_term(tmp_path):
 )
 def test_which_models_separate_documents(config, separates):
     state = torch.get_rng_state()
-    assert can_separate_documents(build_model(copy.deepcopy(config), False, {})) is separates
+    model = build_model(copy.deepcopy(config), False, {})
+    assert can_pack(model, lenient=True) is separates
+    assert can_pack(model) is (config.model_type != "mamba")
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -204,3 +207,15 @@ def test_a_mix_of_two_sources(tmp_path):
     rows = texts(epoch(mix))
     assert len(rows) == 50 and len({row for row in rows if row.startswith("row")}) == 40
     assert texts(mix.batch(13, 9)) == rows[13:22] and "(20.0% of the sequences)" in summary(mix)
+
+
+@given(st.lists(st.integers(1, 20), max_size=60))
+def test_best_fit_places_each_document_once_and_leaves_no_two_rows_that_could_be_one(lengths):
+    sequences = best_fit(lengths, 20)
+    sizes = sorted(sum(lengths[place] for place in sequence) for sequence in sequences)
+    assert sorted(place for sequence in sequences for place in sequence) == list(range(len(lengths)))
+    assert all(size <= 20 for size in sizes) and (len(sizes) < 2 or sizes[0] + sizes[1] > 20)
+
+
+def test_best_fit_fills_what_the_order_of_the_file_would_leave():
+    assert best_fit([6, 6, 6, 4, 4, 4], 10) == [[0, 3], [1, 4], [2, 5]]

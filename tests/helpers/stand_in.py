@@ -22,6 +22,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.nn.attention import varlen
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
@@ -343,6 +344,23 @@ class StandIn(TorchDispatchMode):
                 return one_hot(tensor, num_classes)
 
         yield torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", staticmethod(grouped)
+
+        def varlen_attn(query, key, value, bounds, key_bounds, longest, longest_key, *, scale, window_size):
+            assert query.is_cuda and bounds.is_cuda and bounds.dtype == torch.int32 and query.itemsize == 2
+            assert query.shape == key.shape == value.shape and query.shape[-1] % 8 == 0 and window_size[1] == 0
+            with self._setting(is_cpu_check=True):
+                lengths = torch.diff(bounds)
+                assert torch.equal(bounds, key_bounds) and longest == longest_key == int(lengths.max())
+                places = torch.arange(len(query), device=query.device)
+                documents = torch.bucketize(places, bounds, right=True)
+            ages, oldest = places[:, None] - places, window_size[0] if window_size[0] >= 0 else len(query)
+            sees = (documents[:, None] == documents) & (ages >= 0) & (ages <= oldest)
+            self.varlen_calls += 1
+            heads_first = (each.transpose(0, 1)[None] for each in (query, key, value))
+            return F.scaled_dot_product_attention(*heads_first, sees, scale=scale)[0].transpose(0, 1)
+
+        self.varlen_calls = 0
+        yield varlen, "varlen_attn", varlen_attn
         yield F, "one_hot", unchecked_one_hot
         yield dist, "get_backend_config", lambda group=None: "cuda:nccl"
 

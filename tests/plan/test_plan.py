@@ -111,8 +111,9 @@ def test_when_nothing_fits_what_is_named_does(tmp_path, capsys):
     tiny_config("mixtral", hidden_size=256, intermediate_size=512).save_pretrained(tmp_path)
 
     def plan(ranks, memory):
-        return main(["plan", str(tmp_path), "--ranks", ranks, "--memory", memory, "--batch", "8", "--json"])
+        return main(["plan", str(tmp_path), "--ranks", ranks, "--memory", memory, "--batch", "8", *plain])
 
+    plain = ["--offload", "none", "--optimizer", "adamw", "--json"]
     assert plan("2", "80") == 2 and "such as 80GiB" in capsys.readouterr().err
     assert plan("2", "30MiB") == 2
     memory, ranks = re.search(r"It takes (.*) a rank, or (\d+) ranks", capsys.readouterr().err).groups()
@@ -151,6 +152,7 @@ def qwen3_30b(tmp_path_factory):
         ("--ranks 1 --memory 24GiB --lora-rank 8", "weights"),
         ("--ranks 1 --memory 80GiB --host-memory 400GiB", "--offload optimizer --optimizer lean-adamw"),
         ("--ranks 8 --memory 60GiB", "--optimizer lean-adamw"),
+        ("--ranks 8 --memory 80GiB --seq-len 131072 --batch 8 --offload none", "--cp "),
     ],
 )
 @pytest.mark.sweep(4)

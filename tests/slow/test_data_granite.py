@@ -5,7 +5,7 @@ import transformers
 
 import sennit
 from data_cases import chat, corpus_of, epoch, learned, texts, write
-from sennit.data.separation import can_separate_documents
+from sennit.train.target import can_pack
 
 pytestmark = pytest.mark.slow
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -27,4 +27,4 @@ def test_a_long_text_has_the_tokens_that_it_has_in_one_piece(tmp_path):
 
 
 def test_granite_separates_documents():
-    assert can_separate_documents(sennit.open_model(GRANITE))
+    assert can_pack(sennit.open_model(GRANITE))

@@ -54,7 +54,7 @@ def _stock_bytes(model: Any, anatomy: Anatomy, length: int, rows: int, recompute
     state = sum(each.numel() * size * (5 if each.requires_grad else 1) for each in model.parameters())
 
     def kept_by(block: ModelPiece) -> float:
-        kept = rows * (block.kept.whole + block.kept.split)
+        kept = rows * (block.kept.whole + block.kept.split + block.kept.mixed)
         if experts := block.experts:
             # A copy of the token for each choice, and what each product and the activation give for it.
             kept += tokens * experts.choices * (3 * experts.hidden + 2 * experts.first) * size

@@ -69,13 +69,14 @@ def measure_sennit(settings: BenchSettings, asked: TrainOptions) -> Result:
     batch = random_batch(settings, vocabulary, 0)
     flops = fmean(counter.count(batch, each.tokens, each.tokens_per_expert) for each in reports[WARM_UP_STEPS:])
     layout = Layout.of(world.size, options)
+    axes = ("dp", "tp", "pp", *["cp"] * (layout.cp > 1), "ep")
     return Result(
         model=name,
         layers=config.get_text_config().num_hidden_layers,
         parameters=parameters,
         ranks=world.size,
         device=world.device.type,
-        layout={"dp": layout.dp, "tp": layout.tp, "pp": layout.pp, "ep": layout.ep, "zero": options.zero},
+        layout={axis: layout.size(axis) for axis in axes} | {"zero": options.zero},
         precision=options.precision,
         batch=settings.batch,
         seq_len=settings.seq_len,

@@ -1,7 +1,7 @@
 """Collectives that autograd can go back through, between what all ranks of a group repeat and what they share out.
 
 They are Megatron's four mappings. The backward of each is its partner's forward: `copy_to` with `reduce_from`, and
-`scatter_to` with `gather_from`.
+`scatter_to` with `gather_from`. The backward of `all_to_all` is the same exchange the other way round.
 """
 
 from functools import partial
@@ -27,6 +27,8 @@ class Peers(Protocol):
 
     def all_gather(self, tensor: Tensor) -> Tensor: ...
 
+    def all_to_all(self, rows: Tensor, sending: list[int], receiving: list[int]) -> Tensor: ...
+
 
 def copy_to(peers: Peers, whole: Tensor) -> Tensor:
     """Each rank will use `whole` for its own share of the work, so the gradients add up."""
@@ -34,7 +36,7 @@ def copy_to(peers: Peers, whole: Tensor) -> Tensor:
 
 
 def reduce_from(peers: Peers, share: Tensor) -> Tensor:
-    return _Mapping.apply(share, partial(_all_reduce, peers), None)
+    return _Mapping.apply(share, partial(_all_reduce, peers), None) if peers.size > 1 else share
 
 
 def scatter_to(peers: Peers, whole: Tensor, dim: int) -> Tensor:
@@ -46,6 +48,11 @@ def scatter_to(peers: Peers, whole: Tensor, dim: int) -> Tensor:
 def gather_from(peers: Peers, part: Tensor, dim: int, lengths: list[int]) -> Tensor:
     """All ranks' parts, of these `lengths` along `dim`, end to end."""
     return _Mapping.apply(part, partial(_all_gather, peers, dim, lengths), partial(_own_shard, peers, dim, lengths))
+
+
+def all_to_all(peers: Peers, rows: Tensor, sending: list[int], receiving: list[int]) -> Tensor:
+    there, back = (sending, receiving), (receiving, sending)
+    return _Mapping.apply(rows, lambda each: peers.all_to_all(each, *there), lambda each: peers.all_to_all(each, *back))
 
 
 def _all_reduce(peers: Peers, share: Tensor) -> Tensor:

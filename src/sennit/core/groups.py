@@ -15,6 +15,7 @@ class Groups:
 
     def along(self, axis: str, ep: int | None = None) -> Group:
         """`ep` is for a layer whose experts have another degree than the layout's."""
+        axis = "dp" if axis == "dp_cp" and self.layout.cp == 1 else axis
         if (key := (axis, ep or self.layout.ep)) not in self._made:
             self._made[key] = self._mine(replace(self.layout, ep=key[1]).groups(axis))
         return self._made[key]

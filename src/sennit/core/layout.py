@@ -8,13 +8,15 @@ from dataclasses import KW_ONLY, dataclass
 from sennit.errors import LayoutError
 from sennit.options import AXES, Options, one_of, require_count
 
+GRID = (*AXES, "cp")
+
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks on a grid with the axes "pp", "dp" and "tp". The last axis in `order` is the one between neighbours.
+    """Ranks on a grid with the axes "pp", "dp", "cp" and "tp". The last axis in `order` is the one between neighbours.
 
-    Experts see the ranks of a stage another way: as groups of `ep` neighbours ("ep"), which are copies of each other
-    ("replica").
+    Ranks that differ only along "dp" and "cp" hold the same dense weights ("dp_cp"). Experts see the ranks of a stage
+    another way: as groups of `ep` neighbours ("ep"), which are copies of each other ("replica").
     """
 
     ranks: int
@@ -22,21 +24,28 @@ class Layout:
     ep: int = 1
     tp: int = 1
     pp: int = 1
+    cp: int = 1
     order: Sequence[str] = AXES
 
     def __post_init__(self) -> None:
-        for name in ("ranks", "ep", "tp", "pp"):
+        for name in ("ranks", "ep", "tp", "pp", "cp"):
             require_count(name, getattr(self, name))
         stage = "ranks" if self.pp == 1 else f"ranks, which each of the {self.pp} stages has"
         in_stage = self.ranks // self.pp
-        for name, ranks, whose in (("pp", self.ranks, "ranks"), ("tp", in_stage, stage), ("ep", in_stage, stage)):
+        for name, ranks, whose in (
+            *(("pp", self.ranks, "ranks"), ("tp", in_stage, stage), ("ep", in_stage, stage)),
+            ("cp", in_stage // self.tp, stage if self.tp == 1 else f"groups of tp={self.tp} in a stage"),
+        ):
             if ranks % (degree := getattr(self, name)):
                 raise LayoutError(
                     f"{name}={degree} does not divide {ranks} {whose}. Use {name}={one_of(divisors(ranks))}."
                 )
         order = tuple(self.order or ())
-        needed = [axis for axis in AXES if self.size(axis) > 1]
-        if not (set(needed) <= set(order) <= set(AXES) and 0 < len(order) == len(set(order))):
+        if self.cp > 1 and order and "cp" not in order:
+            at = order.index("dp") + 1 if "dp" in order else order.index("tp") if "tp" in order else len(order)
+            order = (*order[:at], "cp", *order[at:])
+        needed = [axis for axis in GRID if self.size(axis) > 1]
+        if not (set(needed) <= set(order) <= set(GRID) and 0 < len(order) == len(set(order))):
             raise LayoutError(
                 f"order={self.order!r} must name each axis that has several ranks once, and may name the others. "
                 f"Use an order of {AXES}."
@@ -45,15 +54,16 @@ class Layout:
 
     @classmethod
     def of(cls, ranks: int, options: Options) -> "Layout":
-        return cls(ranks, ep=options.ep, tp=options.tp, pp=options.pp, order=options.order)
+        return cls(ranks, ep=options.ep, tp=options.tp, pp=options.pp, cp=options.cp, order=options.order)
 
     @property
     def dp(self) -> int:
-        return self.ranks // (self.tp * self.pp)
+        return self.ranks // (self.tp * self.pp * self.cp)
 
     def size(self, axis: str) -> int:
         """How many ranks a group along `axis` has."""
-        sizes = {"pp": self.pp, "dp": self.dp, "tp": self.tp, "ep": self.ep, "replica": self.dp * self.tp // self.ep}
+        sizes = {"pp": self.pp, "dp": self.dp, "cp": self.cp, "tp": self.tp, "ep": self.ep}
+        sizes |= {"dp_cp": self.dp * self.cp, "replica": self.ranks // (self.pp * self.ep)}
         if axis not in sizes:
             raise LayoutError(f"There is no axis {axis!r}. Use {one_of(map(repr, sizes))}.")
         return sizes[axis]
@@ -65,11 +75,14 @@ class Layout:
     def groups(self, axis: str) -> list[list[int]]:
         """All groups along `axis`. Each rank is in exactly one."""
         size = self.size(axis)
-        if axis in AXES:
+        if axis in GRID:
             stride = self._stride(axis)
             firsts = (rank for rank in range(self.ranks) if rank // stride % size == 0)
             return [list(range(first, first + size * stride, stride)) for first in firsts]
         stages = [sorted(ranks) for ranks in zip(*self.groups("pp"), strict=True)]
+        if axis == "dp_cp":
+            places = range(self.tp)
+            return [[rank for rank in ranks if self._place("tp", rank) == at] for ranks in stages for at in places]
         if axis == "ep":
             return [ranks[start : start + size] for ranks in stages for start in range(0, len(ranks), size)]
         return [ranks[start :: self.ep] for ranks in stages for start in range(self.ep)]

@@ -21,9 +21,10 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 class Randomness:
     """A pass's random numbers follow from a seed and a counter, so that there is no generator state to lose."""
 
-    def __init__(self, seed: int, device: torch.device) -> None:
+    def __init__(self, seed: int, device: torch.device, share: int = 0) -> None:
+        """`share` is which share of each row's tokens this rank has."""
         self.seed, self.rounds = seed, 0
-        self._device = device
+        self._device, self._share = device, share
 
     def of(self, *place: int) -> AbstractContextManager[None]:
-        return seeded(zlib.crc32(repr((self.seed, self.rounds, place)).encode()), self._device)
+        return seeded(zlib.crc32(repr((self.seed, self.rounds, place)).encode(), self._share), self._device)

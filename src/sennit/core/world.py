@@ -53,6 +53,13 @@ class Group:
             dist.all_gather(list(stacked.unbind()), tensor.contiguous(), group=self.handle)
         return stacked
 
+    def all_to_all(self, rows: torch.Tensor, sending: list[int], receiving: list[int]) -> torch.Tensor:
+        """Sends each member so many of `rows`, in order, and returns those that come from each."""
+        arrived = rows.new_empty(sum(receiving), *rows.shape[1:])
+        with self._waiting():
+            dist.all_to_all_single(arrived, rows.contiguous(), receiving, sending, self.handle)
+        return arrived
+
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         assert tensor.is_contiguous()
         if self.size > 1:

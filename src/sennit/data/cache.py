@@ -28,7 +28,7 @@ from sennit.data.tokens import Encoder
 from sennit.errors import DataError, StorageError
 
 # Raise this whenever the same input would give other files.
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Lays documents out in sequences, and writes them."""
 
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any
@@ -12,6 +13,22 @@ from sennit.data.tokens import ID, LEARNED, Encoded
 
 NoteImages = Callable[[int, Sequence[Any], np.ndarray], None]
 """Gets a sequence's number, its document's images, and the ids that are left of it."""
+FITTED_TOKENS, FITTED_SEQUENCES = 2**20, 128
+"""Documents are fitted together until both are reached, so that memory does not grow with the data."""
+
+
+def best_fit(lengths: Sequence[int], room: int) -> list[list[int]]:
+    """The documents of each sequence, in the data's order. Longest first, each goes where it leaves the least room."""
+    sequences: list[list[int]] = []
+    free: list[tuple[int, int]] = []  # Sorted: the room left, and the sequence.
+    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
+        if (at := bisect_left(free, (lengths[place], 0))) == len(free):
+            free.append((room, len(sequences)))
+            sequences.append([])
+        left, sequence = free.pop(at)
+        sequences[sequence].append(place)
+        insort(free, (left - lengths[place], sequence))
+    return sorted(map(sorted, sequences))
 
 
 class Packer:
@@ -22,7 +39,8 @@ class Packer:
     ) -> None:
         self._tokens, self._bounds, self._notes = tokens, bounds, notes
         self._seq_len, self._packing, self._separates = seq_len, packing, separates
-        self._filled = self._text_length = 0
+        self._filled = self._text_length = self._waiting_tokens = 0
+        self._waiting: list[np.ndarray] = []
         self.tokens = self.learned = self.sequences = 0
         self.shares_sequences = False
         self.lengths: Counter[int] = Counter()
@@ -35,7 +53,16 @@ class Packer:
                 self._add_text(tokens, source)
             else:
                 self._add_whole(tokens, source.images, note_images)
+        self._write_waiting()
         self._end_sequence()
+
+    def _write_waiting(self) -> None:
+        waiting, self._waiting, self._waiting_tokens = self._waiting, [], 0
+        for sequence in best_fit(list(map(len, waiting)), self._seq_len):
+            self._end_sequence()
+            self.shares_sequences |= len(sequence) > 1
+            for place in sequence:
+                self._write(waiting[place])
 
     def _end_sequence(self) -> None:
         if self._filled:
@@ -67,6 +94,13 @@ class Packer:
             kept = kept[: np.flatnonzero(kept & LEARNED)[-1] + 1]
         self._notes.add(f"rows cut to {self._seq_len} tokens", len(kept) < len(tokens))
         self._notes.add("tokens cut", len(tokens) - len(kept))
+        # A run of the first release keeps the sequences that it had, which were filled in the order of the file.
+        if self._packing and self._separates and not self._notes.lenient:
+            self._waiting.append(kept.copy())
+            self._waiting_tokens += len(kept)
+            if self._waiting_tokens >= max(FITTED_TOKENS, FITTED_SEQUENCES * self._seq_len):
+                self._write_waiting()
+            return
         if not (self._packing and self._separates) or self._filled + len(kept) > self._seq_len:
             self._end_sequence()
         self.shares_sequences |= self._filled > 0

@@ -20,7 +20,7 @@ from sennit.files.export import Contents, export_model
 from sennit.files.gather import Gatherer, gather_everywhere, masters
 from sennit.model.origin import opened_from
 from sennit.objective.batch import Batch, Share, padding_mask
-from sennit.objective.objective import Tally
+from sennit.objective.objective import Tally, Wanted
 from sennit.objective.routing import Routing
 from sennit.options import require_count
 
@@ -112,27 +112,28 @@ class Engine:
 
     def predict(self, batch: Batch) -> torch.Tensor:
         """The model's first output for the whole batch, in evaluation mode, in host memory on every rank."""
-        objective = self._step.objective
-        row = objective.cutter.agree(batch, local=False)
-        if row is None:
-            raise DataError("The batch has no rows, so there is nothing to predict.")
-        tally = objective.new_tally(objective.cutter.cut(batch, False, row, 0), predicting=True)
-        self._step.run_without_gradients(tally)
-        outputs = self._step.world.gather_dicts(tally.outputs)
-        return torch.cat([outputs[number] for number in sorted(outputs)])
+        return self._for_each_row(batch, Wanted.OUTPUTS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model on this rank's own data, for a hand-written loop."""
         if self.layout.pp > 1:
             raise LayoutError(f"With pp={self.layout.pp} no rank has the whole model to call. Use step, or pp=1.")
-        step, routings = self._step, []
+        if self.layout.cp > 1:
+            raise LayoutError(f"With cp={self.layout.cp} no rank has whole rows to return. Use step, or cp=1.")
+        step, context, routings = self._step, self._step.parallel.context, []
+        named = dict(zip(["input_ids"], args, strict=False)) | kwargs
+        context.check(named)
+        documents, is_token = context.documents_of(named, reads_padding=True), step.to_device(padding_mask(kwargs))
+        if documents:
+            args, kwargs = (), {key: each for key, each in documents.share(named).items() if key != "real_tokens"}
         args, kwargs = step.to_model((args, kwargs))
 
         def keep_routing(output: Any, routing: Routing) -> Any:
             routings.append(routing)
             return output
 
-        output = step.call_model(args, kwargs, padding_mask(kwargs), self.data_rank, keep_routing)
+        with context.running(documents):
+            output = step.call_model(args, kwargs, is_token, self.data_rank, keep_routing)
         if torch.is_grad_enabled():
             if ignored := " and ".join(self._ignored_options):
                 log.warning("engine(...) trains on the loss that you pass, so %s has no effect. Use step.", ignored)
@@ -219,6 +220,14 @@ class Engine:
                 "optimizer.step() does not see the engine's gradients, and would train nothing. Call engine.update() "
                 "in its place, or engine.step() in a DeepSpeed script."
             )
+
+    def _for_each_row(self, batch: Batch, wanted: Wanted) -> torch.Tensor:
+        tally = self._step.begin(batch, False, wanted)
+        if not tally.share.micro_batches:
+            raise DataError("The batch has no rows, so there is nothing to predict.")
+        self._step.run_without_gradients(tally)
+        outputs = self._step.world.gather_dicts(tally.outputs)
+        return torch.cat([outputs[number] for number in sorted(outputs)])
 
     def _gather(self, weights: list[Weight], parts: Mapping[Weight, Values]) -> dict[str, torch.Tensor]:
         wholes, adapter = gather_everywhere(weights, parts, self._step.world), self._step.blueprint.adapter

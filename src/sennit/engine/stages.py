@@ -64,6 +64,10 @@ def parallelize(
     layout, blueprint = Layout.of(World.expected_size(), settings), Blueprint(model, settings)
     _check(blueprint, optimizer, layout, settings)
     task, balancing = Task(blueprint.model, loss_fn, count_fn), Balancing(blueprint.model, blueprint.weights, settings)
+    if loss_fn is not None and settings.cp > 1:
+        raise OptionError(
+            f"loss_fn reads a model's whole output, and with cp={settings.cp} no rank has that. Use cp=1."
+        )
     inputs = None if example is None else task.inputs(example, with_loss=True)
     plans = Plans.of(blueprint, settings, tp_plan, inputs, layout.ranks, loss_fn is None and not World.expects_gpus())
     loader = Loader(blueprint.model, blueprint.weights, blueprint.adoption.fresh)
@@ -88,14 +92,14 @@ def parallelize(
     parallel.storage.refresh()
     rebind(optimizer, blueprint.by_tensor)
     blueprint.release_originals()
-    objective = Objective(task, balancing, settings, parallel.groups, world)
+    objective = Objective(task, balancing, settings, parallel)
     base = Base(loader.frozen_from_files(), world)
     return Engine(Step(blueprint, parallel, objective, optimizer, settings, seed), base)
 
 
 def _check(blueprint: Blueprint, optimizer: torch.optim.Optimizer, layout: Layout, settings: Options) -> None:
     check_model(blueprint.model, blueprint.weights, layout.ranks)
-    is_split = settings.ep * settings.tp > 1 or (layout.dp > 1 and settings.zero > 0)
+    is_split = settings.ep * settings.tp > 1 or (layout.size("dp_cp") > 1 and settings.zero > 0)
     is_reshaped = any(old.shape != new.shape for old, (new, _) in blueprint.adoption.replaced.items())
     check_optimizer(optimizer, set(blueprint.adoption.given.parameters()), is_split or is_reshaped)
 

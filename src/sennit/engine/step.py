@@ -1,7 +1,7 @@
 """One training step, from top to bottom.
 
 1. `forward_backward` checks the batch and cuts this rank's micro-batches from it.
-2. `run_passes` takes each through `forward` and backward: one after another, or as a stage of a pipeline.
+2. `run_passes` takes this rank's tokens of each through `forward` and backward: in turn, or as a pipeline's stage.
 3. `update` sums the step's numbers over the ranks, clips, and steps the optimizer.
 """
 
@@ -22,13 +22,13 @@ from sennit.model import traits
 from sennit.model.blueprint import Blueprint
 from sennit.model.host_checks import HostChecks
 from sennit.objective.batch import Batch, MicroBatch, Share, padding_mask
-from sennit.objective.objective import Objective, Tally
+from sennit.objective.objective import Held, Objective, Tally, Wanted
 from sennit.objective.padding import most_labels, needed_tokens, trimmed
 from sennit.objective.routing import Routing
-from sennit.objective.task import first_output
 from sennit.objective.trials import Trials
 from sennit.options import Options
 from sennit.parallel.apply import Parallel
+from sennit.parallel.context.documents import next_labels
 from sennit.parallel.expert.rebalance import Rebalancer
 from sennit.parallel.pipeline.apply import Pass
 from sennit.parallel.zero.optimizer import moments_of
@@ -52,11 +52,12 @@ class Step:
         self.updater = Updater(blueprint.weights, self.storage, optimizer, options.clip, scale)
         moments, every = partial(moments_of, optimizer), options.rebalance_every
         self.rebalancer = Rebalancer(parallel.experts, moments, self.groups.layout, self.world, every)
-        self.randomness, self.stopwatch = Randomness(seed, self.device), Stopwatch(self.device)
+        self.randomness = Randomness(seed, self.device, self.groups.along("cp").index)
+        self.stopwatch = Stopwatch(self.device)
         self._trials = Trials(objective, blueprint, self.groups, self._trial_loss)
         self._skips_padding = traits.is_stock_language_model(blueprint.skeleton)
         # Rows of other lengths would each need a new graph or schedule, or would get other rotary angles.
-        self._trims_rows = not (options.compile or parallel.pipeline or objective.balancing.rotaries)
+        self.trims_rows = not (options.compile or parallel.pipeline or objective.balancing.rotaries)
         waits = self.device.type != "cpu" and traits.stock_model(self.model) is not None
         self._host_checks = HostChecks(blueprint.blocks) if waits else None
 
@@ -68,89 +69,95 @@ class Step:
         self.randomness.rounds += 1
         return tally
 
-    def begin(self, batch: Batch, local: bool) -> Tally:
+    def begin(self, batch: Batch, local: bool, wanted: Wanted = Wanted.LOSS) -> Tally:
         """The ranks compare their batches and count the labels. Each takes its micro-batches."""
         task, cutter = self.objective.task, self.objective.cutter
-        row = cutter.agree(batch, local)
-        if row is not None:
+        row, count = cutter.agree(batch, local), 0.0
+        if row is not None and wanted is Wanted.LOSS:
             task.require_labels(row)
             self._trials.run(row, None if local else batch)
-        count = task.count(batch) if cutter.count_rows(batch) else 0
-        return self.objective.new_tally(cutter.cut(batch, local, row, count))
+            count = task.count(batch) if cutter.count_rows(batch) else 0
+        return self.objective.new_tally(cutter.cut(batch, local, row, count), wanted)
 
     def run_passes(self, tally: Tally, loss_scale: float | None = None) -> None:
         """With a `loss_scale`, also runs backward."""
         micro_batches, pipeline = tally.share.micro_batches, self.parallel.pipeline
         if pipeline is None or not micro_batches:
             for micro in micro_batches:
-                loss = self.forward(micro, tally, lambda sums, loss_of: loss_of(sums))
+                loss = self.forward(self._hold(micro, tally), tally, lambda sums, loss_of: loss_of(sums))
                 if loss_scale is not None:
                     self.storage.before_backward(is_last=micro is micro_batches[-1])
                     (loss * loss_scale).backward()
             return
         missing = pipeline.scheduler.fitting_count(len(micro_batches)) - len(micro_batches)
-        inputs_of = partial(self.objective.task.inputs, with_loss=not tally.predicting)
+        fillers = [MicroBatch(micro_batches[-1].inputs, -1, is_filler=True)] * missing
         passes = [
             Pass(
-                inputs_of(micro.inputs), partial(self.forward, micro, tally), partial(self.randomness.of, micro.number)
+                self.objective.task.inputs(held.tokens, held.gives_labels),
+                partial(self.forward, held, tally),
+                partial(self.randomness.of, held.micro.number),
             )
-            for micro in micro_batches + [MicroBatch(micro_batches[-1].inputs, -1, is_filler=True)] * missing
+            for held in (self._hold(micro, tally) for micro in micro_batches + fillers)
         ]
         pipeline.run(passes, sum(self.objective.widths) or 1, loss_scale, self.storage.before_backward)
 
-    def forward(self, micro: MicroBatch, tally: Tally, finish: Callable[..., Any]) -> Any:
-        """One micro-batch. `finish` gets the balance terms' sums, and the function that makes the loss from those."""
-        objective, task = self.objective, self.objective.task
-        uses_own_loss = task.uses_own_loss and not tally.predicting
+    def _hold(self, micro: MicroBatch, tally: Tally) -> Held:
+        """Leaves out the padding that nothing needs, and other ranks' tokens."""
+        task, context = self.objective.task, self.parallel.context
+        reads_output = tally.wanted is Wanted.OUTPUTS or (tally.wanted is Wanted.LOSS and task.reads_output)
+        is_own = tally.wanted is Wanted.LOSS and task.uses_own_loss and context.group.size == 1
+        tokens = task.for_model(micro.inputs)
         # transformers' own checkpointing, if turned on since, would run a block again without knowing of the padding.
         may_skip = (
-            uses_own_loss
+            not reads_output
             and self._skips_padding
             and not any(getattr(block, "gradient_checkpointing", False) for block in self.blueprint.blocks)
         )
-        is_needed = needed_tokens(micro.inputs) if may_skip else None
-        if is_needed is not None and self._trims_rows:
-            rows, is_needed = trimmed(micro.inputs, is_needed)
-            micro = replace(micro, inputs=rows)
-        batch = self.to_device(dict(micro.inputs))
-        # Counted as the user gave it, in host memory, so that the host does not wait for the device.
-        count = task.count(micro.inputs) if uses_own_loss else None
-        inputs = self.to_model(task.inputs(batch, with_loss=not tally.predicting, has_labels=count != 0))
+        is_needed = needed_tokens(tokens) if may_skip else None
+        if is_needed is not None and self.trims_rows:
+            tokens, is_needed = trimmed(tokens, is_needed)
+        documents = context.documents_of(tokens, reads_padding=reads_output)
+        if not (reads_output or is_own):
+            tokens = {**tokens, "shift_labels": next_labels(tokens)}
+        if documents:
+            tokens, is_needed = documents.share(tokens), documents.own_columns(is_needed, False)
+        gives_labels = is_own or (reads_output and tally.wanted is Wanted.LOSS)
+        return Held(micro, tokens, documents, is_needed, gives_labels, reads_output, may_skip)
 
-        def task_loss(output: Any) -> Tensor:
-            if not tally.predicting:
-                return task.summed_loss(output, batch, count)
-            if not micro.is_filler:
-                tally.outputs[micro.number] = first_output(output).cpu().clone()
-            return tally.losses.new_zeros(())
+    def forward(self, held: Held, tally: Tally, finish: Callable[..., Any]) -> Any:
+        """One micro-batch. `finish` gets the balance terms' sums, and the function that makes the loss from those."""
+        objective, task, micro = self.objective, self.objective.task, held.micro
+        tokens = self.to_device(dict(held.tokens))
+        # Counted as the user gave it, in host memory, so that the host does not wait for the device.
+        count = task.count(micro.inputs) if held.gives_labels and not held.reads_output else None
+        inputs = self.to_model(task.inputs(tokens, held.gives_labels, has_labels=count != 0))
 
         def then(output: Any, routing: Routing) -> Any:
             if not micro.is_filler:
                 objective.watch.add_counts(routing, tally.counts)
-            return finish(
-                objective.term_sums(routing), partial(objective.loss, micro, tally, partial(task_loss, output))
-            )
+            task_loss = partial(objective.task_loss, held, tally, output, tokens, count)
+            return finish(objective.term_sums(routing), partial(objective.loss, micro, tally, task_loss))
 
         with ExitStack() as during:
             if torch.is_grad_enabled():
                 during.enter_context(self.stopwatch.timing("forward"))
-            if uses_own_loss:
-                during.enter_context(
-                    self.parallel.tensor.fusing_loss(most_labels(micro.inputs) if may_skip and count else None)
-                )
-            if is_needed is not None:
-                during.enter_context(self.parallel.experts.only_for(self.to_device(is_needed.flatten())))
+            if not held.reads_output:
+                bound = most_labels(held.tokens) if held.skips_padding and count != 0 else None
+                during.enter_context(self.parallel.tensor.fusing_loss(bound))
+            if held.is_needed is not None:
+                during.enter_context(self.parallel.experts.only_for(self.to_device(held.is_needed.flatten())))
+            during.enter_context(self.parallel.context.running(held.documents))
             if self._host_checks:
-                unchanged = {key: micro.inputs[key] for key in inputs if key in batch and inputs[key] is batch[key]}
+                unchanged = {key: held.tokens[key] for key in inputs if key in tokens and inputs[key] is tokens[key]}
                 during.enter_context(self._host_checks.until_first_block(inputs, unchanged))
-            return self.call_model((), inputs, padding_mask(batch), micro.number, then)
+            return self.call_model((), inputs, padding_mask(tokens), micro.number, then)
 
     def call_model(self, args: Any, kwargs: Any, is_token: Tensor | None, number: int, then: Callable[..., Any]) -> Any:
         """Every pass goes through here, a hand-written loop's too. Returns `then(output, routing)`.
 
         `number` picks the pass's random numbers. `then` runs inside FSDP's root, so the head is still gathered.
         """
-        with self.randomness.of(number), self.objective.watch.watching(is_token) as routing:
+        with self.randomness.of(number), self.objective.watch.watching(is_token, self.groups.along("cp")) as routing:
             return self.parallel.root(lambda: then(self.model(*args, **kwargs), routing))
 
     def update(self, tallies: Sequence[Tally], earlier: Report | None) -> Report:
@@ -171,9 +178,12 @@ class Step:
 
     def all_reduce(self, tallies: Sequence[Tally], *others: Tensor) -> tuple[list[Report], Tensor]:
         """Each tally's report, and the sum of `others`. All travel in one collective, so the host waits once."""
-        # TP ranks have seen the same tokens, so the first speaks for all.
-        keep = torch.zeros_like if self.groups.along("tp").index else Tensor.detach
-        vectors = [keep(torch.cat([tally.losses, tally.counts.double()])) for tally in tallies]
+        # TP ranks have seen the same tokens, and CP ranks have the same losses. So the first speaks for all.
+        tp, cp = (self.groups.along(axis).index for axis in ("tp", "cp"))
+        vectors = [
+            torch.cat([torch.zeros_like(tally.losses) if tp or cp else tally.losses, tally.counts.double() * (not tp)])
+            for tally in tallies
+        ]
         sums = self.world.everyone.all_reduce(torch.cat([*vectors, *others])).cpu()
         *by_tally, rest = sums.split([*map(len, vectors), sum(map(len, others))])
         return list(map(self._report, tallies, by_tally)), rest

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 
-def use_portable_attention(skeleton: nn.Module, name: str = "eager") -> None:
+def use_portable_attention(skeleton: nn.Module, name: str = "eager", keep: tuple[str, ...] = ("eager", "sdpa")) -> None:
     for module in skeleton.modules():
         config = vars(module).get("config")
-        if config is not None and getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
+        if config is not None and getattr(config, "_attn_implementation", None) not in (None, *keep):
             config._attn_implementation = name
 
 

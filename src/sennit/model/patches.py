@@ -23,10 +23,11 @@ class Patch(IntEnum):
     SHARDING = 2
     """This rank's share of the work, and its collectives."""
     COMPILE = 3
-    PAGING = 4
-    """Inside activation checkpointing, so that a block's second run gets its weights too."""
-    ACTIVATION_CHECKPOINTING = 5
-    CALLER = 6
+    DOCUMENTS = 4
+    """Runs a module on each document. Like the next, it is inside activation checkpointing, for the second run."""
+    PAGING = 5
+    ACTIVATION_CHECKPOINTING = 6
+    CALLER = 7
     """Watches or redirects calls."""
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from sennit.core.weights import own_buffers, own_parameters
+from sennit.model.patches import Forward, Patch, wrap_forward
 
 FAR = 2**24
 """A position past any model's threshold."""
@@ -37,10 +38,10 @@ def _trials(rotary: Any) -> Iterator[bool]:
 
 def forget_earlier_passes(rotary: nn.Module) -> None:
     """Dynamic scaling keeps the longest length that it has met, and each rank meets other rows."""
-    rotary.register_forward_pre_hook(partial(_restore, {}))
+    wrap_forward(rotary, Patch.KERNEL, partial(partial, _afresh, {}, rotary))
 
 
-def _restore(first: dict[str, Any], rotary: nn.Module, _inputs: Any) -> None:
+def _afresh(first: dict[str, Any], rotary: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if not first:
         numbers = {name: value for name, value in vars(rotary).items() if type(value) in (int, float)}
         first.update(numbers | own_buffers(rotary))
@@ -48,3 +49,4 @@ def _restore(first: dict[str, Any], rotary: nn.Module, _inputs: Any) -> None:
         delattr(rotary, name)
     for name, value in first.items():
         setattr(rotary, name, value)
+    return forward(*args, **kwargs)

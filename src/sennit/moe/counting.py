@@ -10,7 +10,6 @@ def count_choices(top_k_index: torch.Tensor, is_token: torch.Tensor, experts: in
     return counts.scatter_add_(0, top_k_index.clamp(max=experts).flatten(), ones.flatten())[:-1]
 
 
-def switch_loss(counts: torch.Tensor, probabilities: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:
+def switch_loss(counts: torch.Tensor, summed_probabilities: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     """E * sum(f * P), for the experts' shares f of the choices and P of the probability. 0 if there is no token."""
-    mean = (probabilities * is_token[:, None]).sum(dim=0) / is_token.sum().clamp(min=1)
-    return len(counts) * (counts / counts.sum().clamp(min=1) * mean).sum()
+    return len(counts) * (counts / counts.sum().clamp(min=1) * (summed_probabilities / tokens.clamp(min=1))).sum()

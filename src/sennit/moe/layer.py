@@ -82,4 +82,5 @@ class MoE(nn.Module):
         counts = count_choices(top_k_index % experts, is_token, experts)
         # Not a view: FSDP would lose its hook on one if the model then added to it in place.
         output = output.view(hidden.shape).clone()
-        return MoEOutput(output, switch_loss(counts, self.router.probabilities(logits), is_token), counts)
+        probabilities = (self.router.probabilities(logits) * is_token[:, None]).sum(dim=0)
+        return MoEOutput(output, switch_loss(counts, probabilities, is_token.sum()), counts)

@@ -29,7 +29,7 @@ class PooledBalance:
             mask = routing.mask(probabilities)
             counts = count_choices(probabilities.topk(self.k, dim=-1).indices, mask, self.experts)
             layers.append(torch.cat([counts, (probabilities * mask[:, None]).sum(dim=0), mask.sum()[None]]))
-        return layers
+        return routing.totals(layers)
 
     def term(self, sums: torch.Tensor) -> torch.Tensor:
         counts, probabilities, tokens = sums.split([self.experts, self.experts, 1])
@@ -42,12 +42,18 @@ class LayerBalance:
     width = 2
 
     def sums(self, routing: Routing) -> list[torch.Tensor]:
-        terms = [self.of_layer(*layer) for layer in zip(routing.scores, routing.choices(), strict=True)]
-        return [torch.stack([term, torch.ones_like(term)]) for term in terms]
+        layers = [self.over_tokens(*layer) for layer in zip(routing.scores, routing.choices(), strict=True)]
+        return [torch.stack([term, torch.ones_like(term)]) for term in map(self.of_layer, routing.totals(layers))]
 
-    def of_layer(self, scores: Scores, choices: Choices) -> torch.Tensor:
+    def over_tokens(self, scores: Scores, choices: Choices) -> torch.Tensor:
+        """Tokens for each expert, summed probabilities, and the number of tokens."""
         counts = count_choices(choices.experts, choices.is_token, scores.logits.shape[-1])
-        return switch_loss(counts, scores.to_probabilities(scores.rows()), choices.is_token)
+        probabilities = (scores.to_probabilities(scores.rows()) * choices.is_token[:, None]).sum(dim=0)
+        return torch.cat([counts, probabilities, choices.is_token.sum()[None]])
+
+    def of_layer(self, totals: torch.Tensor) -> torch.Tensor:
+        counts, probabilities = totals[:-1].chunk(2)
+        return switch_loss(counts, probabilities, totals[-1])
 
     def term(self, sums: torch.Tensor) -> torch.Tensor:
         return sums[0] / sums[1].clamp(min=1)
@@ -56,9 +62,12 @@ class LayerBalance:
 class ZLoss(LayerBalance):
     """The mean square of a token's log-sum-exp of router logits, averaged over the layers."""
 
-    def of_layer(self, scores: Scores, choices: Choices) -> torch.Tensor:
+    def over_tokens(self, scores: Scores, choices: Choices) -> torch.Tensor:
         squares = scores.rows().logsumexp(dim=1).square()
-        return (squares * choices.is_token).sum() / choices.is_token.sum().clamp(min=1)
+        return torch.stack([(squares * choices.is_token).sum(), choices.is_token.sum()])
+
+    def of_layer(self, totals: torch.Tensor) -> torch.Tensor:
+        return totals[0] / totals[1].clamp(min=1)
 
 
 @dataclass(frozen=True)

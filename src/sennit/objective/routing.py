@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from sennit.core.collectives import reduce_from
+from sennit.core.world import Group
 from sennit.moe.counting import count_choices
 from sennit.moe.experts import ExpertList, GatedExperts
 
@@ -37,6 +39,14 @@ class Routing:
     raw_choices: list[tuple[int, int | None, torch.Tensor]] = field(default_factory=list)
     """Each layer's place, its number of experts if its choices carry marks, and its choices."""
     scores: list[Scores] = field(default_factory=list)
+    peers: Group = field(default_factory=Group)
+    """The ranks that have the other tokens of the same rows."""
+
+    def totals(self, by_layer: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Turns sums over this rank's tokens into sums over the micro-batch's."""
+        if self.peers.size == 1 or not by_layer:
+            return by_layer
+        return list(reduce_from(self.peers, torch.cat(by_layer)).split(list(map(len, by_layer))))
 
     def mask(self, rows: torch.Tensor) -> torch.Tensor:
         """True for each of `rows` that is a token. A layer that routes something other than tokens has no padding."""
@@ -68,8 +78,8 @@ class RoutingWatch:
             router.register_forward_hook(partial(self._note_logits, place))
 
     @contextmanager
-    def watching(self, is_token: torch.Tensor | None) -> Iterator[Routing]:
-        self._routing = Routing(None if is_token is None else is_token.flatten())
+    def watching(self, is_token: torch.Tensor | None, peers: Group) -> Iterator[Routing]:
+        self._routing = Routing(None if is_token is None else is_token.flatten(), peers=peers)
         try:
             yield self._routing
         finally:

@@ -16,6 +16,7 @@ from sennit.objective.batch import Batch, count_rows, padding_mask
 from sennit.objective.images import Images
 
 IGNORED = -100
+FOR_THE_ENGINE = {"attention_mask", "real_tokens", "labels", "shift_labels"}
 LossFunction = Callable[[Any, Batch], torch.Tensor]
 CountFunction = Callable[[Batch], Any]
 
@@ -26,7 +27,7 @@ class Task:
             if function is not None and not callable(function):
                 raise OptionError(f"{name}={function!r} cannot be called. Pass a function, or leave it out.")
         self._loss_fn, self._count_fn = loss_fn, count_fn
-        self.uses_own_loss = loss_fn is None
+        self.uses_own_loss, self.reads_output = loss_fn is None, loss_fn is not None
         self._accepted = traits.accepted_inputs(model)
         self._keywords = traits.training_keywords(model)
         self._vocabulary = traits.vocabulary_size(model)
@@ -92,6 +93,11 @@ class Task:
         if self.shifts and "shift_labels" not in batch:
             labels = labels[..., 1:]
         return int((labels != IGNORED).sum())
+
+    def for_model(self, batch: Batch) -> dict[str, Any]:
+        """The parts that the model takes, and those that the engine itself reads in a pass."""
+        wanted = batch if self._accepted is None else self._accepted | FOR_THE_ENGINE
+        return {key: value for key, value in batch.items() if key in wanted}
 
     def inputs(self, batch: Batch, with_loss: bool, has_labels: bool = True) -> dict[str, Any]:
         inputs = {key: value for key, value in batch.items() if self._accepted is None or key in self._accepted}

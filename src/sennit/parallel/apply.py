@@ -16,6 +16,7 @@ from sennit.model.blueprint import Blueprint
 from sennit.model.patches import Forward, Patch, replace_forward, wrap_forward
 from sennit.model.towers import modules_in_towers
 from sennit.options import Options
+from sennit.parallel.context.apply import ContextParallel
 from sennit.parallel.expert.apply import ExpertParallel
 from sennit.parallel.pipeline.apply import PipelineParallel
 from sennit.parallel.pipeline.schedule import Scheduler
@@ -36,6 +37,7 @@ class Parallel:
         self.world, self.groups = world, Groups(Layout.of(world.size, options), world.rank, world)
         plans.shard(weights, self.groups)
         self.experts = ExpertParallel(plans.experts, weights, self.groups, options.kernels)
+        self.context = ContextParallel(plans.context, model, self.groups.along("cp"))
         self.tensor = TensorParallel(plans.tensor, blueprint, self.groups, world)
         for weight in (weight for weight in weights if not weight.held):
             # Code before a stage's first block still runs, so the weights that it may read keep their shapes.
@@ -62,9 +64,9 @@ class Parallel:
                 replace_forward(
                     embedding := weight.slots[0][0],
                     Patch.SHARDING,
-                    partial(look_up, embedding, self.groups.along("dp")),
+                    partial(look_up, embedding, self.groups.along("dp_cp")),
                 )
-        units = [*self.experts.units, *((unit, self.groups.along("dp")) for unit in (*dense_units, self.root))]
+        units = [*self.experts.units, *((unit, self.groups.along("dp_cp")) for unit in (*dense_units, self.root))]
         self.storage = Storage(weights, units, blocks, world, plans.zero)
         for store in self.storage.trainable:
             if isinstance(store, LocalStore) and not store.weight.is_on_host:

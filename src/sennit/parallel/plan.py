@@ -11,6 +11,7 @@ from sennit.core.weights import Weight, own_parameters, weights_in
 from sennit.model import traits
 from sennit.model.blueprint import Blueprint
 from sennit.options import Options
+from sennit.parallel.context.plan import ContextPlan
 from sennit.parallel.expert.plan import ExpertPlan
 from sennit.parallel.pipeline.plan import PipelinePlan, Survey
 from sennit.parallel.tensor.plan import TensorPlan
@@ -21,6 +22,7 @@ from sennit.parallel.zero.plan import ZeroPlan
 class Plans(NamedTuple):
     """In the order in which they cut. Each edits only the weights' records."""
 
+    context: ContextPlan
     pipeline: PipelinePlan | None
     experts: ExpertPlan
     tensor: TensorPlan
@@ -41,11 +43,9 @@ class Plans(NamedTuple):
         pipeline = PipelinePlan(Survey(blueprint.skeleton, example), options).rehearse() if options.pp > 1 else None
         has_replicas = ranks > options.tp * options.pp
         zero = plan_zero(blueprint, options, may_look_up) if has_replicas else plain_zero(blueprint, options)
-        return cls(pipeline, experts, tensor, zero)
+        return cls(ContextPlan(blueprint.skeleton, options.cp), pipeline, experts, tensor, zero)
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
-        for weight in weights:
-            weight.replicas = groups.along("dp")
         for plan in filter(None, cast(Any, self)):
             plan.shard(weights, groups)
 

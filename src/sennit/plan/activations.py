@@ -1,6 +1,6 @@
 """Finds what each block keeps for backward, from short runs of the model's ghost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +9,18 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from sennit.core.torch_private import tree_leaves
-from sennit.core.world import HOST
+from sennit.core.world import HOST, Group
 from sennit.model.attention import use_portable_attention
 from sennit.model.ghost import SkipProducts, example_inputs, ghost_of
-from sennit.model.structure import find_experts
+from sennit.model.separation import ON_THE_CPU
+from sennit.model.structure import find_experts, is_within
+from sennit.parallel.context.documents import Documents
+from sennit.parallel.context.mixers import Mixer
+from sennit.parallel.context.runner import Runner
 from sennit.parallel.pipeline.blocks import Blocks
 from sennit.parallel.pipeline.probe import signature
 
@@ -34,33 +39,68 @@ class Kept:
     """Inside the modules that TP splits."""
     widest: float
     """The largest tensor. Backward needs room for gradients of that size."""
+    mixed: float = 0
+    """Inside the mixers, which get whole rows whatever `cp` is. It is in neither `whole` nor `split`."""
+    mask: float = 0
+    """A mask with an entry for each pair of tokens, as attention keeps it."""
 
 
 def measure(
-    model: Any, blocks: Sequence[str], split: Sequence[str], length: int, dtype: torch.dtype, device: str
+    model: Any,
+    blocks: Sequence[str],
+    split: Sequence[str],
+    length: int,
+    dtype: torch.dtype,
+    device: str,
+    mixers: Mapping[str, Mixer] | None,
 ) -> dict[str, Kept]:
-    """For each block that runs, in their order, and for `OUTSIDE`. `split` names the modules that TP splits."""
+    """For each block that runs, in their order, and for `OUTSIDE`. `split` names the modules that TP splits.
+
+    `mixers` are given if the rows will run by document.
+    """
     ghost = ghost_of(model, HOST, dtype).train()
     use_portable_attention(ghost)
     config = model.config.get_text_config()
     chunk = getattr(config, "chunk_size", None) or getattr(config, "mamba_chunk_size", None) or SHORT
     lengths = min(chunk, max(1, length // 3)) * np.arange(1, 4)
-    meter, attention = _Meter(ghost, blocks, split), _FusedAttention() if device == "cuda" else nullcontext()
+    mixing = mixers or {}
+    meter = _Meter(ghost, blocks, split, list(mixing), None if mixers is None else Runner(ghost, mixers))
+    attention = _FusedAttention() if device == "cuda" else nullcontext()
     with torch.enable_grad(), torch.random.fork_rng(devices=[]), SkipProducts(), attention:
         runs = [meter.run(int(each)) for each in lengths]
     # Attention that is not fused keeps scores that grow with the square of the length.
     blend = np.linalg.solve(np.vander(lengths.astype(float), 3).T, [length**2, length, 1])
     totals = {path: (blend @ [run[path] for run in runs]).clip(0).round().tolist() for path in runs[0]}
-    return {path: Kept(meter.choices.get(path, 0), *sizes) for path, sizes in totals.items()}
+    # Attention by document grows only with the length, though not evenly while a row is about as long as a window.
+    for path, sizes in totals.items() if mixers is not None else ():
+        linear = 2 if sizes[3] else 3
+        sizes[:linear] = [size * length / lengths[-1] for size in runs[-1][path][:linear]]
+    # Rows may be padded or packed. Only flash attention and attention by document then do without a mask.
+    is_masked = mixers is None and model.config._attn_implementation in ON_THE_CPU
+    masked = {
+        block for block in blocks if is_masked or any(is_within(p, block) and mixing[p].takes_mask for p in mixing)
+    }
+    masks = {path: length**2 * dtype.itemsize * (path in masked) for path in totals}
+    return {path: Kept(meter.choices.get(path, 0), *sizes, mask=masks[path]) for path, sizes in totals.items()}  # type: ignore[misc]
 
 
 class _Meter:
-    def __init__(self, ghost: nn.Module, blocks: Sequence[str], split: Sequence[str]) -> None:
-        self._ghost, self._blocks = ghost, Blocks(ghost, blocks)
+    def __init__(
+        self,
+        ghost: nn.Module,
+        blocks: Sequence[str],
+        split: Sequence[str],
+        mixers: Sequence[str],
+        runner: Runner | None,
+    ) -> None:
+        self._ghost, self._blocks, self._runner = ghost, Blocks(ghost, blocks), runner
         self.choices: dict[str, int] = {}
         self._path, self._shared_inputs = OUTSIDE, dict[int, Any]()
-        self._saved: dict[str, dict[int, tuple[Any, bool]]] = {}
-        self._is_split = False
+        self._saved: dict[str, dict[int, tuple[Any, str]]] = {}
+        self._is_split = self._is_mixing = False
+        for module in map(ghost.get_submodule, mixers):
+            module.register_forward_pre_hook(lambda *_: setattr(self, "_is_mixing", True))
+            module.register_forward_hook(lambda *_: setattr(self, "_is_mixing", False))
         for module in map(ghost.get_submodule, split):
             module.register_forward_pre_hook(self._enter, with_kwargs=True)
             module.register_forward_hook(lambda *_: setattr(self, "_is_split", False))
@@ -84,15 +124,16 @@ class _Meter:
             return output
 
         inputs = example_inputs(self._ghost) | {"input_ids": torch.ones(1, length, dtype=torch.int64)}
-        with self._blocks.handled_by(run_block), torch.autograd.graph.saved_tensors_hooks(self._note, lambda _: _):
+        by_document = self._runner.running(Documents([[length]], length, Group())) if self._runner else nullcontext()
+        with self._blocks.handled_by(run_block), saved_tensors_hooks(self._note, lambda _: _), by_document:
             self._ghost(**inputs)
         return {path: _totals(list(saved.values())) for path, saved in self._saved.items()}
 
     def _note(self, tensor: Tensor) -> Tensor:
         for address, storage in _storages(tensor).items():
-            self._saved[self._path].setdefault(
-                address, (storage, self._is_split and address not in self._shared_inputs)
-            )
+            is_split = self._is_split and address not in self._shared_inputs
+            kind = "mixed" if self._is_mixing else "split" if is_split else "whole"
+            self._saved[self._path].setdefault(address, (storage, kind))
         return tensor.detach()
 
     def _enter(self, _: nn.Module, args: Any, kwargs: Any) -> None:
@@ -107,9 +148,11 @@ def _storages(values: Any) -> dict[int, Any]:
     return {storage.data_ptr(): storage for storage in storages}
 
 
-def _totals(saved: list[tuple[Any, bool]]) -> list[int]:
-    whole, split = ([storage.nbytes() for storage, is_split in saved if is_split == kind] for kind in (False, True))
-    return [sum(whole), sum(split), max(whole + split, default=0)]
+def _totals(saved: list[tuple[Any, str]]) -> list[int]:
+    whole, split, mixed = (
+        [each.nbytes() for each, its in saved if its == kind] for kind in ("whole", "split", "mixed")
+    )
+    return [sum(whole), sum(split), max(whole + split + mixed, default=0), sum(mixed)]
 
 
 class _FusedAttention(TorchFunctionMode):

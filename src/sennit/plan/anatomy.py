@@ -16,6 +16,7 @@ from sennit.model.quantizing import Shipped
 from sennit.model.structure import check_model, is_within
 from sennit.objective.balancing import Balancing
 from sennit.options import Options
+from sennit.parallel.context.plan import ContextPlan
 from sennit.parallel.expert.plan import ExpertPlan
 from sennit.parallel.pipeline.plan import PipelinePlan, Survey
 from sennit.parallel.plan import Plans, plan_zero
@@ -67,6 +68,7 @@ class Anatomy:
             lambda tp, zero, offload: plan_zero(blueprint, Options(tp=tp, zero=zero, offload=offload), on_cpu, False)
         )
         self.tensor_plan = cache(lambda tp: TensorPlan(blueprint, tp, None, trials=False))
+        self.context = ContextPlan(blueprint.skeleton, options.cp)
         self._ranks, self._kinds, self._groups = cache(self._find_ranks), cache(self._find_kinds), cache(Groups)
         self._pipeline_plan = cache(lambda options: PipelinePlan(self._survey, options))
         self._rehearse, self._outside = cache(PipelinePlan.rehearse), cache(self._piece_outside)
@@ -75,9 +77,12 @@ class Anatomy:
         roots = [p.root for p in find_pairings(model) if not any(is_within(path, p.root) for path in experts)]
         listed = [paths[block] for block in blueprint.blocks]
         try:
-            kept = measure(model, listed, roots, task.seq_len, self.dtype, task.device)
+            by_document = not task.has_images and (options.cp > 1 or self.context.takes_over(task.seq_len))
+            mixers = self.context.findings.mixers if by_document else None
+            kept = measure(model, listed, roots, task.seq_len, self.dtype, task.device, mixers)
         except Exception as error:  # The model's own code can raise anything.
             raise ModelError(f"{type(model).__name__} does not run on token ids alone ({error!r}).") from error
+        self.may_share_rows = by_document and not self.context.findings.cannot_share
         self._kept_outside, alike = kept.pop(OUTSIDE), dict[Any, ModelPiece]()
         self.blocks: list[ModelPiece] = []
         taken: set[Weight] = set()
@@ -106,7 +111,9 @@ class Anatomy:
     ) -> list[Weight]:
         """The records that the engine would make on the first rank of a stage, which has the most of everything."""
         weights = [replace(weight, summed_over=[], may_split=lean and weight.trainable) for weight in piece.weights]
-        plans = Plans(None, self._experts, self.tensor_plan(layout.tp), self.zero_plan(layout.tp, zero, offload))
+        plans = Plans(
+            self.context, None, self._experts, self.tensor_plan(layout.tp), self.zero_plan(layout.tp, zero, offload)
+        )
         plans.shard(weights, self._groups(layout, 0))
         return weights
 

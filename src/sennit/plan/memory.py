@@ -87,7 +87,8 @@ class PlannedStep:
 
     @cached_property
     def tokens(self) -> int:
-        return self.rows * self.task.seq_len
+        """In a pass, on one rank."""
+        return self.rows * -(-self.task.seq_len // self.layout.cp)
 
     @cached_property
     def passes(self) -> int:
@@ -220,7 +221,12 @@ def _walk(
 def _activations(step: PlannedStep, piece: ModelPiece) -> tuple[float, float]:
     """What one micro-batch keeps in this piece, and what its backward needs on top."""
     size, tp = step.anatomy.dtype.itemsize, step.layout.tp
-    kept, working = step.rows * (piece.kept.whole + piece.kept.split / tp), 2 * step.rows * piece.kept.widest / tp
+    shared, cp = piece.kept.whole + piece.kept.split / tp, step.layout.cp
+    kept = step.rows * (shared / cp + piece.kept.mixed + piece.kept.mask)
+    working = 2 * step.rows * piece.kept.widest / tp / (1 if piece.kept.mixed else cp)
+    # Attention's output is kept by heads and again by tokens, and its inputs pass through a message and a copy.
+    exchanged = step.hidden_bytes / tp * (cp > 1 and piece.is_block)
+    kept, working = kept + exchanged, working + 4 * exchanged
     if piece.has_loss:
         # The fused loss finds the head's gradient in forward, in fp32.
         holding = step.holding(piece)

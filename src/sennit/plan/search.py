@@ -15,13 +15,15 @@ from sennit.plan.memory import Memory, PlannedStep, host_peak, peak
 from sennit.plan.timing import bubble, costs
 from sennit.plan.workload import MOST_RANKS, USABLE, Workload, show_bytes
 
-CHOSEN = ("ep", "tp", "pp", "zero", "recompute", "micro_batch", "offload")
+CHOSEN = ("ep", "tp", "pp", "cp", "zero", "recompute", "micro_batch", "offload")
 OFFLOADS_BY_COST = (
     *((), ("activations",), ("optimizer",), ("optimizer", "activations")),
     *(("optimizer", "weights"), ("optimizer", "weights", "activations")),
 )
 MOST_TOKENS = 2**15
 """A larger micro-batch is no faster."""
+LEAST_SHARE = 2048
+"""`cp` is tried only where it leaves a rank this many of a row's tokens."""
 
 
 class Saving(NamedTuple):
@@ -94,7 +96,7 @@ def _best_with(anatomy: Anatomy, task: Workload, options: Options, count: int, w
 
 def _rank(each: Estimate) -> tuple[float, ...]:
     options = each.step.options
-    return each.seconds, options.pp, options.tp, options.zero, -each.step.rows
+    return each.seconds, options.pp, options.tp, options.cp, options.zero, -each.step.rows
 
 
 def _steps(
@@ -103,13 +105,14 @@ def _steps(
     """ZeRO 0 is left out: it sends as much as stage 1, and holds more."""
     for pp in divisors(task.ranks) if anatomy.blocks else [1]:
         degrees = divisors(task.ranks // pp)
-        for tp, ep in itertools.product(degrees, degrees):
+        shares = [cp for cp in degrees if cp == 1 or (anatomy.may_share_rows and task.seq_len >= cp * LEAST_SHARE)]
+        for tp, ep, cp in itertools.product(degrees, degrees, shares):
             if not anatomy.blocks and {"weights", "activations"} & {*way.offload}:
                 continue
             if pp > max(1, len(anatomy.blocks)) or tp > task.ranks_per_host or ep > anatomy.most_ep:
                 continue
             try:
-                grid = replace(options, ep=ep, tp=tp, pp=pp, offload=way.offload)
+                grid = replace(options, ep=ep, tp=tp, pp=pp, cp=cp, offload=way.offload)
                 layout = Layout.of(task.ranks, grid)
                 anatomy.tensor_plan(tp)
                 anatomy.ranks(grid)
@@ -117,7 +120,7 @@ def _steps(
                 continue
             share = -(-task.batch // layout.dp)
             sizes = {-(-share // 2**halvings) for halvings in range(share.bit_length() + 1)}
-            sizes = {rows for rows in sizes if rows == 1 or rows * task.seq_len <= MOST_TOKENS}
+            sizes = {rows for rows in sizes if rows == 1 or rows * task.seq_len <= MOST_TOKENS * cp}
             if options.micro_batch or anatomy.couples_rows or leanest:
                 sizes = {options.micro_batch or 1}
             for zero, recompute, rows in itertools.product((1, 2, 3), (False, True)[: 1 + bool(anatomy.blocks)], sizes):

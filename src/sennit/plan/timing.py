@@ -79,13 +79,19 @@ def _traffic(step: PlannedStep, piece: ModelPiece) -> dict[str, tuple[float, flo
     # An all-reduce sends twice what an all-gather does. The embedding and the head each have one.
     summed = 2 * step.hidden_bytes * (runs * piece.split_modules if piece.is_block else 1)
     moved: dict[str, tuple[float, float]] = {"tp": (summed, 0)}
+    # Queries, keys and values go one way and the output the other: about three hidden states. A mixer gathers one.
+    moved["cp"] = runs * step.hidden_bytes * (layout.cp if piece.kept.mixed else 3 / layout.tp) * piece.is_block, 0
     if piece.experts is not None:
         row_bytes = piece.experts.hidden * step.anatomy.dtype.itemsize
         moved["tp"] = summed + runs * step.tokens * row_bytes, 0
         moved["ep"] = 2 * runs * step.expert_rows(piece.experts)[0] * row_bytes, 0
     for axis, gathered, gradients in (
         ("replica", holding.gathered_experts, holding.whole_expert_gradients),
-        ("dp", holding.gathered - holding.gathered_experts, holding.whole_gradients - holding.whole_expert_gradients),
+        (
+            "dp_cp",
+            holding.gathered - holding.gathered_experts,
+            holding.whole_gradients - holding.whole_expert_gradients,
+        ),
     ):
         by_stage = (0, 2 * gradients), (0, gathered + gradients), (gradients, gathered), (2 * gathered + gradients, 0)
         moved[axis] = by_stage[zero]
@@ -101,6 +107,6 @@ def _share_between_hosts(layout: Layout, axis: str, ranks_per_host: int) -> floa
     hosts = [rank // ranks_per_host for rank in group]
     if len(set(hosts)) == 1:
         return 0.0
-    if axis == "ep":
+    if axis in ("ep", "cp"):
         return 1 - (hosts.count(hosts[0]) - 1) / (len(group) - 1)
     return len(set(hosts)) / len(group)

@@ -50,6 +50,7 @@ class Workload:
     speeds: Speeds
     host_memory: int | None = None
     """One machine's, for offload. None for as much as it takes."""
+    has_images: bool = False
 
     def __post_init__(self) -> None:
         for name in ("ranks", "ranks_per_host", "batch", "seq_len"):

@@ -22,7 +22,7 @@ from sennit.train.settings import Job
 log = logging.getLogger("sennit")
 
 
-def fit(job: Job, model: Any, micro_batch: int | None, world: World) -> Job:
+def fit(job: Job, model: Any, micro_batch: int | None, world: World, has_images: bool = False) -> Job:
     """The job with its layout settled. Rank 0 decides for all."""
     options = replace(Options(**job.options.keywords(world.device.type)), micro_batch=micro_batch)
     settings, choice = job.settings, dict[str, Any](micro_batch=micro_batch)
@@ -33,6 +33,7 @@ def fit(job: Job, model: Any, micro_batch: int | None, world: World) -> Job:
             task = replace(
                 task, host_memory=parse_bytes(settings.host_memory) if settings.host_memory else host_memory()
             )
+            task = replace(task, has_images=has_images)
             origin, _ = next(iter(find_origins(model).values()))
             if settings.auto:
                 anatomy, ways = (

@@ -60,7 +60,10 @@ def require_trainable(model: Any, name: str, seq_len: int) -> None:
         )
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if longest and seq_len > longest:
-        raise OptionError(f"seq_len={seq_len} is past the model's {longest} positions. Use {longest} or less.")
+        raise OptionError(
+            f"seq_len={seq_len} is past the model's {longest} positions. Use {longest} or less, or lengthen the model "
+            f"with --override max_position_embeddings={seq_len} and the rope_parameters that its maker advises."
+        )
 
 
 def with_trainable_weights(model: Any, settings: Settings, train_vision: bool, targets: Sequence[str] = ()) -> Any:

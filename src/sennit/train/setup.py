@@ -83,14 +83,16 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
             job.data.chat_template,
             settings.seq_len,
             settings.add_token,
+            lenient=bool(stored and stored.is_lenient),
         )
         model = with_trainable_weights(model, settings, train_vision, targets)
-        target = replace(target, lenient=bool(stored and stored.is_lenient))
         corpus = prepare(settings.data, target, job.data, settings.seed)
         if settings.eval_every and not corpus.has_held_out:
             raise OptionError(
                 f"eval_every={settings.eval_every} has nothing to measure. Add --held-out or --eval-data."
             )
+        if corpus.target.processor and job.options.cp > 1:
+            raise OptionError(f"{settings.data} has images, and cp={job.options.cp} shares out only text. Use --cp 1.")
         generation = _stopping_at(corpus.new_stop_ids, stock.generation_config, target.stop_ids)
         identity = identify(job, corpus.fingerprint, target.lenient, train_vision)
         if stored:
@@ -101,7 +103,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
             print(f"This run has already finished, at step {start.step}. The model is in {folder.model}.", flush=True)
         return None
 
-    job = fit(job, model, start.micro_batch, world)
+    job = fit(job, model, start.micro_batch, world, has_images=corpus.target.processor is not None)
     settings, start = job.settings, replace(start, identity=start.identity | {"optimizer": job.settings.optimizer})
     start, keywords = replace(start, micro_batch=job.options.micro_batch), job.options.keywords(world.device.type)
     if leads:
@@ -130,7 +132,8 @@ def _summary(model: Any, corpus: Mix, steps: int, batch: int, world: World, keyw
     total = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     row = marked(next(rows_of(corpus.parts[0].corpus, corpus.target.tokenizer)), longest_run=300)
-    layout = Layout(world.size, tp=keywords["tp"], pp=keywords["pp"])
+    layout = Layout(world.size, tp=keywords["tp"], pp=keywords["pp"], cp=keywords["cp"])
+    shares = f", cp={layout.cp}" * (layout.cp > 1)
     notes = "".join(f"       {note}\n" for note in _notes_on(base_of(model)) if note)
     return (
         f"Model: {type(model).__name__}, {total:,} parameters, {trainable:,} trainable\n{notes}"
@@ -138,7 +141,7 @@ def _summary(model: Any, corpus: Mix, steps: int, batch: int, world: World, keyw
         f"A row, with the learned tokens in ⟦ ⟧:\n{indent(row, '    ')}\n"
         f"Steps: {steps:,}, which is {steps * batch / corpus.sequences:,.2f} epochs\n"
         f"Ranks: {world.size} on {world.device.type}, in {keywords['precision']}, "
-        f"with dp={layout.dp}, tp={layout.tp}, pp={layout.pp} and ep={keywords['ep']}"
+        f"with dp={layout.dp}, tp={layout.tp}, pp={layout.pp}{shares} and ep={keywords['ep']}"
     )
 
 

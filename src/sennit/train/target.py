@@ -10,11 +10,12 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from sennit.data.cache import Target
 from sennit.data.images import Processor
-from sennit.data.separation import can_separate_documents
 from sennit.errors import ModelError, OptionError
 from sennit.files.adapters import AdapterFolder
 from sennit.files.opening import has_vocabulary
 from sennit.model.origin import find_origins
+from sennit.model.separation import ON_THE_CPU, separates_documents
+from sennit.parallel.context.plan import ContextPlan
 from sennit.train.model import add_tokens
 from sennit.train.processor import open_processor
 
@@ -27,6 +28,7 @@ def open_target(
     template: Path | None,
     seq_len: int,
     new_tokens: Sequence[str] = (),
+    lenient: bool = False,
 ) -> Target:
     """`name` is the folder or the Hub model that has the tokenizer. It is read at the commit that `model` came from."""
     origin, _ = find_origins(model).get(model, (None, ""))
@@ -52,7 +54,14 @@ def open_target(
             tokenizer.chat_template = its_template
         return processor
 
-    return Target(tokenizer, seq_len, vocabulary, can_separate_documents(model), stop_ids, open_processor=for_images)
+    return Target(tokenizer, seq_len, vocabulary, can_pack(model, lenient), stop_ids, lenient, for_images)
+
+
+def can_pack(model: Any, lenient: bool = False) -> bool:
+    """A run of the first release keeps its sequences, which were packed only if the model's own masks would do."""
+    if not lenient and not ContextPlan(model, 1).findings.cannot_pack:
+        return True
+    return model.config._attn_implementation in ON_THE_CPU and bool(separates_documents(model))
 
 
 def _open_tokenizer(name: str, revision: str | None, trust_remote_code: bool, template: Path | None) -> Any:

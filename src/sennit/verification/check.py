@@ -87,6 +87,7 @@ def verify(
         rows = 2 * layout.dp * (settings.micro_batch or 1) + 1
         batches = batches or [ragged_batch(rows, 11, config.get_text_config().vocab_size)]
     degrees = ", ".join(f"{name}={getattr(settings, name)}" for name in ("ep", "tp", "pp", "zero"))
+    degrees += f", cp={settings.cp}" * (settings.cp > 1)
     trial = Trial(f"{what}, on {nproc} ranks with {degrees}", make_model, make_unmodified, batches, settings, hooks)
     return _run_checks(trial, nproc, torch.cuda.device_count() if torch.cuda.is_available() else 0)
 
@@ -97,7 +98,7 @@ def _run_checks(trial: Trial, nproc: int, gpus: int) -> Verdict:
     places = [("", nproc, options, False)]
     if 0 < gpus < nproc:
         ep, tp = math.gcd(options.ep, gpus), math.gcd(options.tp, gpus)
-        smaller = replace(options, ep=ep, tp=tp, pp=1, cut=None, order=AXES)
+        smaller = replace(options, ep=ep, tp=tp, pp=1, cp=1, cut=None, order=AXES)
         places = [("", nproc, replace(options, kernels="torch"), True), ("GPU ", gpus, smaller, False)]
         note = f"{nproc} ranks need a GPU each, and this machine has {gpus}. So the layout is checked on the CPU, "
         whole = replace(whole, notes=(note + "and a smaller one on CUDA.",))

@@ -92,7 +92,8 @@ def _describe(options: Options, world: World) -> str:
     ranks = "1 rank"
     if world.size > 1:
         ranks = f"{world.size} ranks over {'NCCL' if is_cuda and 'nccl' in dist.get_backend_config() else 'gloo'}"
-    return f"{options.precision} on {device}: {ranks}, ep={options.ep}, tp={options.tp}, pp={options.pp}"
+    shares = f", cp={options.cp}" * (options.cp > 1)
+    return f"{options.precision} on {device}: {ranks}, ep={options.ep}, tp={options.tp}, pp={options.pp}{shares}"
 
 
 def _exact_rows(engine: Engine, alone: Alone | None, steps: list[Case], world: World) -> list[Row]:
@@ -115,7 +116,7 @@ def _rounded_verdict(trial: Trial, engine: Engine, alone: Alone | None, steps: l
     parameters = [weight for weight in engine._step.blueprint.weights if weight.trainable]
     precision, rows, own_errors = trial.options.precision, [], []
     rounded = trial.alone(world.device, precision) if alone else None
-    with pinned_choices(engine.model, *(each.model for each in (alone, rounded) if each)):
+    with pinned_choices(engine.model, *(each.model for each in (alone, rounded) if each), alike=trial.options.cp > 1):
         for step in steps:
             gaps, numbers = _step(engine, alone, step, world)
             gatherer = Gatherer(parameters, masters(parameters), world)

@@ -102,15 +102,17 @@ def without_randomness(model: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def pinned_choices(*models: nn.Module) -> Iterator[None]:
+def pinned_choices(*models: nn.Module, alike: bool = False) -> Iterator[None]:
     """Within it a top-k picks by position, whatever the values.
 
     A rounding can flip a close choice of experts. That changes gradients by far more than any useful bound allows.
+    With `alike` all tokens pick the same, for where ranks count a row's positions from other starts.
     """
     topk = torch.topk
 
     def by_position(input: torch.Tensor, k: int, dim: int = -1, *_: Any, **__: Any) -> Any:
-        ratings = torch.rand(input.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(input.device)
+        shape = input.shape[dim:] if alike else input.shape
+        ratings = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(input.device)
         # What the model has masked out stays last.
         indices = topk(ratings - (input < MASKED).float(), k, dim).indices
         return torch.return_types.topk((input.gather(dim, indices), indices))

@@ -16,6 +16,9 @@ from sennit.parallel.pipeline.blocks import Blocks, Leave
 from sennit.parallel.pipeline.stage import StagePass
 from sennit.parallel.pipeline.trace import Flow, trace, without_values
 
+LONG = 1024
+"""From this length of a row on, attention itself would take too much of the ghost's time and memory."""
+
 
 class Probe:
     """Every rank has one, and finds the same without communicating."""
@@ -69,6 +72,8 @@ class Probe:
             return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None, copy=True)
 
         ready = tree_map_only(torch.Tensor, prepare, dict(inputs))
+        if any(leaf.ndim == 2 and leaf.shape[1] >= LONG for leaf in tree_leaves(ready) if torch.is_tensor(leaf)):
+            use_portable_attention(self._ghost, SHAPE_ONLY, keep=())
         if self._training is not training:
             self._training = self._ghost.train(training).training
         devices = [self._device] if self._device.type == "cuda" else []

@@ -1,9 +1,7 @@
 """Runs a module whole and split, with random weights, and compares. Threads stand in for the ranks."""
 
 import copy
-import threading
-from collections.abc import Callable, Iterable, MutableMapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,6 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from sennit.core.collectives import Peers
+from sennit.core.thread_peers import run_on_threads
 from sennit.core.torch_private import tree_leaves, tree_map_only
 from sennit.parallel.tensor.split import ModuleSplit
 
@@ -57,7 +56,7 @@ def first_that_works(module: nn.Module, call: Call, splits: Iterable[ModuleSplit
 
     for split in splits:
         try:
-            parts = _run_on_threads(partial(run_rank, split), ranks)
+            parts = run_on_threads(partial(run_rank, split), ranks)
             return replace(split, partial=_compare(whole, parts, split))
         except Exception as error:
             # A wrong guess can fail in any way, inside the model's own code.
@@ -111,24 +110,6 @@ def _is_attention_map(output: torch.Tensor) -> bool:
     return output.ndim == 4 and output.is_floating_point() and bool(((output >= 0) & (output <= 1)).all())
 
 
-def _run_on_threads(run_rank: Callable[[Peers], _Result], ranks: int) -> list[_Result]:
-    barrier, table = threading.Barrier(ranks, timeout=600), [torch.empty(0)] * ranks
-
-    def run_thread(index: int) -> _Result:
-        try:
-            return run_rank(_ThreadPeers(ranks, index, barrier, table))
-        except BaseException:
-            barrier.abort()
-            raise
-
-    with ThreadPoolExecutor(ranks) as pool:
-        futures = [pool.submit(run_thread, index) for index in range(ranks)]
-    for future in futures:
-        if not isinstance(future.exception(), threading.BrokenBarrierError):
-            future.result()
-    return [future.result() for future in futures]
-
-
 class _RefuseEmptyAttention(TorchFunctionMode):
     """A wrong guess can leave attention with no key heads. torch 2.11 then divides by zero, which kills the process."""
 
@@ -136,24 +117,6 @@ class _RefuseEmptyAttention(TorchFunctionMode):
         if func is nn.functional.scaled_dot_product_attention and any(0 in each.shape for each in args[:3]):
             raise Mismatch("it has no heads left when split")
         return func(*args, **kwargs or {})
-
-
-@dataclass
-class _ThreadPeers:
-    size: int
-    index: int
-    barrier: threading.Barrier
-    table: list[torch.Tensor]
-
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.all_gather(tensor).sum(dim=0)
-
-    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.table[self.index] = tensor
-        self.barrier.wait()
-        stacked = torch.stack(self.table)
-        self.barrier.wait()
-        return stacked
 
 
 def _compare(whole: _Result, parts: list[_Result], split: ModuleSplit) -> frozenset[str]:

@@ -7,12 +7,11 @@ host, so it serves only the CPU: a GPU would have to be waited for.
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from sennit.core.collectives import all_to_all
 from sennit.core.layout import even_lengths, even_share
-from sennit.core.stopwatch import waiting_for_peers
 from sennit.core.world import Group
 
 
@@ -24,21 +23,6 @@ def look_up(embedding: Any, group: Group, input: Tensor) -> Tensor:
     # An id outside the table goes to the first or the last rank, whose lookup then fails.
     counts = group.all_gather(torch.bincount(torch.bucketize(wanted, ends[:-1], right=True), minlength=group.size))
     asking, asked = counts[group.index].tolist(), counts[:, group.index].tolist()
-    theirs = _AllToAll.apply(group, wanted.long(), asking, asked)
+    theirs = all_to_all(group, wanted.long(), asking, asked)
     rows = F.embedding(theirs - mine.start, embedding.weight, padding - mine.start if padding in mine else None)
-    return F.embedding(places, _AllToAll.apply(group, rows, asked, asking))
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, group: Group, rows: Tensor, sending: list[int], receiving: list[int]) -> Tensor:
-        ctx.way = group, sending, receiving
-        arrived = rows.new_empty(sum(receiving), *rows.shape[1:])
-        with waiting_for_peers():
-            dist.all_to_all_single(arrived, rows.contiguous(), receiving, sending, group.handle)
-        return arrived
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        group, sending, receiving = ctx.way
-        return None, _AllToAll.apply(group, grad_output, receiving, sending), None, None
+    return F.embedding(places, all_to_all(group, rows, asked, asking))

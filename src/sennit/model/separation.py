@@ -1,5 +1,6 @@
-"""Finds out, by trial, whether a model keeps the documents of a packed sequence apart."""
+"""Finds out, by trial, whether a stock model by itself keeps the documents of a packed row apart."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,20 +9,26 @@ from sennit.model.shrink import seeded_model, shrink
 from sennit.model.traits import training_keywords
 
 FIRST, SECOND = 5, 6
+ON_THE_CPU = ("eager", "sdpa")
 
 
-def can_separate_documents(model: Any) -> bool:
-    """Whether restarting `position_ids` gives each document what it would get alone. `model` needs no weights."""
-    attention = model.config._attn_implementation
-    if attention not in ("eager", "sdpa"):
-        return False  # The others do not run in a trial on the CPU.
-    try:
-        small: Any = seeded_model(shrink(model.config)).eval()
+def small_twin(model: Any) -> Any:
+    """The same class, small, with seeded weights and in evaluation mode. `model` needs no weights."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    small: Any = seeded_model(shrink(config)).eval()
+    if (attention := model.config._attn_implementation) in ON_THE_CPU:
         small.set_attn_implementation(attention)
+    return small
+
+
+def separates_documents(model: Any) -> bool | None:
+    """Whether restarting `position_ids` gives each document what it would get alone. None if no trial can tell."""
+    try:
         with torch.enable_grad():
-            return _passes_trial(small)
+            return _passes_trial(small_twin(model))
     except Exception:  # A model that cannot be shrunk, or takes no positions, fails in a way of its own.
-        return False
+        return None
 
 
 def _passes_trial(model: Any) -> bool:

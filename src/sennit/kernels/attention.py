@@ -1,0 +1,132 @@
+"""Causal attention within each of many documents that lie end to end. Its memory grows only with their length."""
+
+import itertools
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import varlen
+from torch.utils.checkpoint import checkpoint
+
+SCORES_AT_ONCE = 2**24
+ALIGNMENT = 8
+"""Fused kernels want a head's width to be a multiple of this."""
+
+
+class Pattern(NamedTuple):
+    scale: float
+    window: int | None = None
+    """A query sees this many keys, its own among them."""
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [heads], a score that takes a share of each softmax and adds no value
+    dropout: float = 0.0
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], pattern: Pattern) -> Tensor:
+    """Each is [tokens, heads, width], and so is the result. `lengths` add up to the tokens."""
+    if pattern.window is not None and pattern.window >= max(lengths):
+        pattern = pattern._replace(window=None)
+    runs = [(length, len(list(alike))) for length, alike in itertools.groupby(lengths)]
+    if (runs[1:] or pattern.window) and _has_varlen_kernel(query, value, pattern):
+        return _varlen(query, key, value, lengths, pattern)
+    sizes, kernel = [length * count for length, count in runs], reference if pattern.softcap else _fused
+    outputs = []
+    # Neighbours of one length run as a batch: [documents, heads, length, width].
+    for (length, _), *inputs in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+        output = kernel(*(each.unflatten(0, (-1, length)).transpose(1, 2) for each in inputs), pattern)  # type: ignore[call-arg, arg-type]
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs) if outputs[1:] else outputs[0]
+
+
+def reference(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    """The plain formula, on [documents, heads, length, width]. Backward computes each block's scores again."""
+    (documents, heads, length, _), window = query.shape, pattern.window or query.shape[2]
+    key, value = (_for_each_head(each, heads) for each in (key, value))
+
+    def block(queries: Tensor, start: int) -> Tensor:
+        first, stop = max(0, start - window + 1), start + queries.shape[2]
+        scores = (queries @ key[:, :, first:stop].mT).float() * pattern.scale
+        scores = (scores / pattern.softcap).tanh() * pattern.softcap if pattern.softcap else scores
+        places = torch.arange(first, stop, device=query.device)
+        ages = places[start - first :, None] - places
+        scores = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf)
+        if pattern.sinks is not None:
+            scores = torch.cat([scores, pattern.sinks[:, None, None].expand_as(scores[..., :1])], dim=-1)
+        shares = F.dropout(scores.softmax(dim=-1)[..., : stop - first].to(value.dtype), pattern.dropout)
+        return shares @ value[:, :, first:stop]
+
+    size = max(16, SCORES_AT_ONCE // (documents * heads * length))
+    if size >= length:
+        return block(query, 0)
+    blocks = zip(query.split(size, 2), itertools.count(0, size))
+    return torch.cat([checkpoint(block, *each, use_reentrant=False) for each in blocks], dim=2)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    """Through PyTorch's fused attention, which knows neither sinks nor windows, and wants all widths the same."""
+    (_, heads, length, width), value_width = query.shape, value.shape[-1]
+    window, sink = pattern.window or length, None
+    if pattern.sinks is not None or not query.is_cpu:
+        key, value = (_for_each_head(each, heads) for each in (key, value))
+    common = max(width + ALIGNMENT * (pattern.sinks is not None), value_width)
+    if pattern.sinks is not None:
+        # A sink is one more key. Only it has anything in an extra dimension, in which every query has a 1.
+        query = F.pad(query, (0, 1), value=1.0)
+        sink = F.pad((pattern.sinks / pattern.scale).to(key.dtype)[:, None, None], (width, common - width - 1))
+    query, key, value = (_widened(each, common) for each in (query, key, value))
+
+    def run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        rows = query.shape[2]
+        if sink is not None:
+            key, value = torch.cat([sink.expand(len(key), -1, -1, -1), key], 2), F.pad(value, (0, 0, 1, 0))
+            query = F.pad(query, (0, 0, 1, 0)) if mask is None else query
+        settings = {"scale": pattern.scale, "enable_gqa": key.shape[1] < heads}
+        output = F.scaled_dot_product_attention(query, key, value, mask, pattern.dropout, mask is None, **settings)  # type: ignore[arg-type]
+        return output[:, :, -rows:, :value_width]
+
+    if length <= window:
+        return run(query, key, value, None)
+    # The first window is plain causal attention. Each later one sees itself and the one before, through one mask.
+    query, key, value = (
+        F.pad(each, (0, 0, 0, -length % window)).unflatten(2, (-1, window)).transpose(1, 2)
+        for each in (query, key, value)
+    )  # [documents, windows, heads, window, width]
+    pairs = (torch.cat([each[:, :-1], each[:, 1:]], dim=3).flatten(0, 1) for each in (key, value))
+    mask = _band(window, sink is not None, query.dtype, query.device)
+    later = run(query[:, 1:].flatten(0, 1), next(pairs), next(pairs), mask).unflatten(0, (len(query), -1))
+    first = run(query[:, 0], key[:, 0], value[:, 0], None)
+    return torch.cat([first[:, None], later], dim=1).transpose(1, 2).flatten(2, 3)[:, :, :length]
+
+
+@lru_cache(2)
+def _band(window: int, has_sink: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept, so that all layers save the same tensor for backward."""
+    sees = torch.ones(window, 2 * window, dtype=torch.bool, device=device).triu(1).tril(window)
+    return F.pad(torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, -torch.inf), (int(has_sink), 0))
+
+
+def _has_varlen_kernel(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
+    is_plain = pattern.sinks is None and not pattern.softcap and not pattern.dropout
+    fits = query.itemsize == 2 and max(query.shape[-1], value.shape[-1]) <= 256
+    return query.is_cuda and is_plain and fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
+
+
+def _varlen(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], pattern: Pattern) -> Tensor:
+    """Flash attention for variable lengths. torch 2.11's takes only as many key heads as query heads."""
+    width = -(-max(query.shape[-1], value.shape[-1]) // ALIGNMENT) * ALIGNMENT
+    inputs: Any = (_widened(_for_each_head(each, query.shape[1]), width) for each in (query, key, value))
+    bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(query.device, non_blocking=True)
+    settings: Any = {"scale": pattern.scale, "window_size": ((pattern.window or 0) - 1, 0)}
+    output: Any = varlen.varlen_attn(*inputs, *(bounds, bounds, max(lengths), max(lengths)), **settings)
+    return output[..., : value.shape[-1]]
+
+
+def _for_each_head(shared: Tensor, heads: int) -> Tensor:
+    return shared if shared.shape[1] == heads else shared.repeat_interleave(heads // shared.shape[1], 1)
+
+
+def _widened(heads: Tensor, width: int) -> Tensor:
+    return heads if heads.shape[-1] == width else F.pad(heads, (0, width - heads.shape[-1]))
