@@ -1,6 +1,7 @@
 """Checks every MoE family of the installed transformers, and the common dense ones. `make models` writes the table."""
 
 import argparse
+import copy
 import re
 import sys
 import tempfile
@@ -17,20 +18,23 @@ from transformers.models.auto.modeling_auto import (
 
 import sennit
 from installed_families import UNCHECKED, moe_families, multimodal_moe_families, sample_config
+from packed import assert_documents_equal, packed_batches
 from sennit.core.launch import run_ranks, start_server
+from sennit.model.building import build_model
 from sennit.model.shrink import seeded_model, shrink
 from sennit.options import Options
+from sennit.parallel.context.plan import ContextPlan
 from sennit.parallel.tensor.plan import plan_splits
 from sennit.verification.alone import sgd
 from sennit.verification.compare import Trial, run_trial
-from sennit.verification.samples import ragged_batch
+from sennit.verification.samples import ragged_batch, without_randomness
 from shipped import RELEASES, write_release
 from shipped_checks import check_command, check_export, check_gradients
 
 DENSE = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "gpt2", "bert"]
 MULTIMODAL = [name + "+vision" * (name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) for name in multimodal_moe_families()]
 """With "+vision", a family that also has a class for text alone is built as its multimodal one."""
-COLUMNS = ["ep", "tp-pp", "gpu", "files"]
+COLUMNS = ["ep", "tp-pp", "cp", "gpu", "files"]
 BATCH = ragged_batch(3, 11, 100)
 INTRODUCTION = """# Models
 
@@ -40,17 +44,20 @@ experts interface, then the multimodal MoE ones and some dense ones, and shrinks
 
 - **EP**: equal to one process with `ep=2` on 2 ranks. For a dense model, with ZeRO 1 alone.
 - **TP** and **PP**: equal with `ep=2, tp=2, pp=2` on 4 ranks. Where that is refused, each is tried without the other.
+- **CP**: equal with `cp=2, ep=2` on 2 ranks, on padded rows whose length is odd.
+- **Packed**: in the same layout, packed rows give each document's own loss and gradients.
 - **GPU defaults**: in bf16 with `zero=1` on 2 ranks, each with three micro-batches, it is
   [within rounding](verify.md#in-16-bits) of one process. The figures are the error that came closest to its
   bound, and that bound. These are a GPU's settings, not a GPU.
 - **Files**: saved, opened with `open_model`, trained for a step on 2 ranks and exported. `from_pretrained` then gives
   the engine's logits.
 - **Whole under TP**: the modules that each TP rank holds and runs whole. The result is the same.
+- **Mixers**: the modules that [get whole rows under `cp`](long-rows.md#mixers), one document at a time.
 
 {summary}
 
-| family | EP | TP | PP | GPU defaults | files | whole under TP |
-|---|---|---|---|---|---|---|
+| family | EP | TP | PP | CP | packed | GPU defaults | files | whole under TP | mixers |
+|---|---|---|---|---|---|---|---|---|---|
 """
 SHIPPED = """
 ## As their makers ship them
@@ -102,6 +109,23 @@ def compare(config: transformers.PreTrainedConfig, ranks: int, batch: dict = BAT
     return f"passes, {closest.error:.1%} of {closest.tolerance:.1%}" if "precision" in options else "equal"
 
 
+def quiet_model(config: transformers.PreTrainedConfig) -> torch.nn.Module:
+    return without_randomness(seeded_model(config))
+
+
+def packed(config: transformers.PreTrainedConfig, ep: int) -> str:
+    try:
+        assert_documents_equal(partial(quiet_model, config), 2, packed_batches()[:1], cp=2, ep=ep)
+    except (AssertionError, sennit.SennitError) as error:
+        return f"DIFFERENT: {error}"
+    return "equal"
+
+
+def mixers(config: transformers.PreTrainedConfig) -> str:
+    found = ContextPlan(build_model(copy.deepcopy(config), False, {}), 1).findings.mixers
+    return ", ".join(sorted({f"`{mixer.name}`" for mixer in found.values()}))
+
+
 def step_and_export(folder: Path, ep: int) -> tuple[torch.Tensor, torch.Tensor]:
     model = sennit.open_model(folder / "saved")
     engine = sennit.parallelize(model, sgd(model), ep=ep, clip=1.0)
@@ -137,6 +161,9 @@ def check_family(config: transformers.PreTrainedConfig, ep: int, columns: list[s
         is_refused = results["all"].startswith("refused")
         results["tp"] = compare(config, 2, ep=ep, tp=2) if is_refused else results["all"]
         results["pp"] = compare(config, 2, pp=2) if is_refused else results["all"]
+    if "cp" in columns:
+        results["cp"] = compare(config, 2, ep=ep, cp=2)
+        results["packed"] = results["cp"] if results["cp"].startswith("refused") else packed(config, ep)
     if "gpu" in columns:
         outcome = compare(config, 2, ragged_batch(6, 11, 100), precision="bf16", zero=1, micro_batch=1)
         results["gpu"] = outcome.replace("refused", "REFUSED", 1)
@@ -165,7 +192,9 @@ def main() -> int:
     families = arguments.families or [*moe, *MULTIMODAL, *DENSE]
     # Imported once in the server, and not by each rank of each check.
     modules = [model_type_to_module_name(family.partition("+")[0]) for family in families]
-    start_server(["sennit.verification", *(f"transformers.models.{name}.modeling_{name}" for name in modules)])
+    start_server(
+        ["sennit.verification", "packed", *(f"transformers.models.{name}.modeling_{name}" for name in modules)]
+    )
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     results, rows, reasons = {}, [], []
@@ -174,13 +203,13 @@ def main() -> int:
         results[family] = result = check_family(config, 1 if family in DENSE else 2, arguments.columns)
         print(family, {kind: text for kind, text in result.items() if text != "equal"} or "equal", flush=True)
         if arguments.out:
-            cells = [result[kind].partition(":")[0] for kind in ("ep", "tp", "pp", "gpu", "files")]
-            rows.append(f"| {' | '.join([family, *cells, whole_under_tp(config)])} |\n")
-            reasons += [f"- {family}: {result['all'].removeprefix('refused: ')}\n"] * result["all"].startswith(
-                "refused"
-            )
+            cells = [result[kind].partition(":")[0] for kind in ("ep", "tp", "pp", "cp", "packed", "gpu", "files")]
+            rows.append(f"| {' | '.join([family, *cells, whole_under_tp(config), mixers(config)])} |\n")
+            refusals = (result[kind] for kind in ("all", "cp") if result[kind].startswith("refused"))
+            reasons += [f"- {family}: {text.removeprefix('refused: ')}\n" for text in refusals]
     checked = [results[family] for family in moe if family in results]
-    labels = {"ep": "under EP", "all": "under all three", "gpu": "with a GPU's defaults", "files": "via files"}
+    labels = {"ep": "under EP", "all": "under EP, TP and PP", "cp": "under CP", "packed": "packed"}
+    labels |= {"gpu": "with a GPU's defaults", "files": "via files"}
     counts = [
         f"{sum(each[kind].startswith(('equal', 'passes')) for each in checked)} {label}"
         for kind, label in labels.items()

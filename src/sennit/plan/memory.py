@@ -238,7 +238,9 @@ def _activations(step: PlannedStep, piece: ModelPiece) -> tuple[float, float]:
         kept += dispatched + choices * (experts.first * size + ROUTE_BYTES)
         # The CPU path takes one expert at a time. The grouped path gathers all rows at once.
         grouped = choices * (3 * experts.hidden + 2 * experts.first) * size * (step.task.device == "cuda")
-        working = max(working, rows * experts.hidden * (size + 4) + grouped) + step.holding(piece).unpacking
+        # While a stack is unpacked, only one product's rows and result exist.
+        unpacking = step.holding(piece).unpacking + grouped / 3
+        working = max(working, rows * experts.hidden * (size + 4) + max(grouped, unpacking))
     if not (step.options.recomputes and piece.is_block):
         return kept, working
     if "activations" in step.options.offload:
