@@ -30,6 +30,8 @@ class Options:
     """The type of weights and activations in a pass. Master weights and gradient sums stay fp32."""
     micro_batch: int | None = None
     """Rows in one forward pass. By default a rank's share, cut to fill a pipeline; 1 if part of the objective."""
+    rows_together: int = 1
+    """Runs of this many rows, such as a preference pair, always share a pass."""
     clip: float | None = None
     """Limit on the global gradient norm."""
     recompute: bool = False
@@ -66,7 +68,7 @@ class Options:
                 require_choice(field.name, value, get_args(field.type))
             elif field.type is bool:
                 require_choice(field.name, value, (True, False))
-        for name in ("ep", "tp", "pp", "cp"):
+        for name in ("ep", "tp", "pp", "cp", "rows_together"):
             require_count(name, getattr(self, name))
         for name, example in (("cut", "[6, 6]"), ("order", repr(AXES)), ("offload", "['optimizer']")):
             if isinstance(value := getattr(self, name), list | tuple):
@@ -87,6 +89,11 @@ class Options:
         for name in ("micro_batch", "rebalance_every"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
+        if (self.micro_batch or 0) % self.rows_together:
+            raise OptionError(
+                f"micro_batch={self.micro_batch} would part runs of {self.rows_together} rows that must stay together. "
+                f"Use a multiple of {self.rows_together}."
+            )
         if self.clip is not None:
             require_number("clip", self.clip)
         require_number("bias_rate", self.bias_rate)

@@ -57,6 +57,10 @@ def timeout_of(group: Any) -> timedelta | None:
 @cache
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Whether oneDNN has instructions for this type on this processor."""
+    has = torch.cpu.get_capabilities()
+    # With plain AVX-512 it only imitates bf16, at a third of the speed of fp32.
+    if dtype == torch.bfloat16 and has.get("avx512_f") and not (has.get("avx512_bf16") or has.get("amx_bf16")):
+        return False
     name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(dtype)
     return name is None or (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
 

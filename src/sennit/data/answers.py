@@ -50,7 +50,7 @@ class Labeller:
 
     def documents(self, chat: Chat) -> list[Document]:
         """None if there is no answer, and one for each answer if the template rewrites earlier ones."""
-        if not self._tokenizer.chat_template:
+        if not self._tokenizer.chat_template or chat.is_plain:
             return [self._joined(chat)]
         notes, messages = self._notes, [self._without_own_stop(message) for message in chat.messages]
         places = [place for place, message in enumerate(messages) if is_answer(message) and has_weight(message)]
@@ -83,6 +83,14 @@ class Labeller:
         notes.add_each([*(f"rows whose {part} the chat template leaves out" for part in dropped), *remarks])
         notes.add_each(_unlearned(messages, chat.first_answer, places[-1]))
         return documents
+
+    def pair(self, chosen: Chat, rejected: Chat) -> list[Document]:
+        """Both documents, or none."""
+        sides = self.documents(chosen), self.documents(rejected)
+        if all(len(side) == 1 for side in sides):
+            return [side[0] for side in sides]
+        self._notes.add("pairs skipped of which an answer is skipped, or is rendered as several documents")
+        return []
 
     def _joined(self, chat: Chat) -> Document:
         if chat.separator is None or chat.images:

@@ -23,7 +23,7 @@ from sennit.data.images import FoundImages, ImageWriter, Processor
 from sennit.data.notes import Notes, listed
 from sennit.data.opening import Dataset
 from sennit.data.options import DataOptions
-from sennit.data.packing import Packer
+from sennit.data.packing import Packer, PairPacker
 from sennit.data.tokens import Encoder
 from sennit.errors import DataError, StorageError
 
@@ -120,7 +120,9 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
                 seen["chats"] += 1
                 if example.images and not images:
                     raise FoundImages(example.where)
-                for document in labeller.documents(example):
+                for document in (
+                    labeller.pair(example, example.rejected) if example.rejected else labeller.documents(example)
+                ):
                     yield images.expand(document, example.folder) if images else document
             else:
                 if target.processor and target.processor.token in example.text:
@@ -129,7 +131,10 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
                 yield example
 
     with (folder / TOKENS).open("wb") as tokens, (folder / BOUNDS).open("wb") as bounds:
-        packer = Packer(tokens, bounds, target.seq_len, options.packing, target.separates_documents, notes)
+        is_paired = options.objective == "dpo"
+        packer = (PairPacker if is_paired else Packer)(
+            tokens, bounds, target.seq_len, options.packing, target.separates_documents, notes
+        )
         packer.add_all(encoder.encode(part(False)), images.add if images else None)
         sequences, learned = packer.sequences, packer.learned
         if held_out:
@@ -157,7 +162,8 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
         "tokens": packer.tokens,
         "labels": packer.learned,
         "sequences": sequences,
-        "filled": packer.tokens / packer.sequences / target.seq_len,
+        "filled": packer.tokens / packer.sequences / target.seq_len / (1 + is_paired),
+        "is_paired": is_paired,
         "held_out": held_out,
         "shares_sequences": packer.shares_sequences,
         "restarts_positions": packer.shares_sequences and target.separates_documents,

@@ -1,8 +1,9 @@
 """Finds which columns hold what, and turns a row into an example."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from sennit.errors import DataError
 Columns = dict[str, str]
 """A column's plain name for each part of a row: text, or prompt and completion, or messages."""
 ALPACA = {"prompt": "instruction", "completion": "output"}
+PREFERENCE = {"chosen": "chosen", "rejected": "rejected"}
 MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
 
 
@@ -44,6 +46,10 @@ class Chat:
     images: tuple[Source, ...] = ()
     folder: Path = Path()
     """Where the images' paths start from."""
+    is_plain: bool = False
+    """Whether its two strings are joined as they are, even if there is a chat template."""
+    rejected: "Chat | None" = None
+    """Of a preference pair: the same prompt with the worse answer."""
 
 
 def fitting_columns(names: Iterable[str], options: DataOptions, lenient: bool = False) -> list[Columns]:
@@ -54,6 +60,9 @@ def fitting_columns(names: Iterable[str], options: DataOptions, lenient: bool = 
         return [kind for kind in plain_kinds if present >= set(kind.values())]
 
     pair = {"prompt": options.prompt_column or "prompt", "completion": options.completion_column or "completion"}
+    if options.objective == "dpo":
+        without_prompt = [] if options.prompt_column else fitting(PREFERENCE)
+        return fitting(PREFERENCE | {"prompt": pair["prompt"]}) or without_prompt
     if options.text_column:
         return fitting({"text": options.text_column})
     if options.messages_column:
@@ -70,6 +79,11 @@ def choose_columns(names: list[str], options: DataOptions, where: str, lenient: 
     fitting = fitting_columns(names, options, lenient)
     if len(fitting) == 1:
         return fitting[0]
+    if options.objective == "dpo":
+        prompt = options.prompt_column or "any prompt"
+        raise DataError(f"{where} has the columns {str(names)[:200]}. DPO needs chosen, rejected and {prompt}.")
+    if not fitting and {*map(plain, names)} >= PREFERENCE.keys() and not options.named_columns:
+        raise DataError(f"{where} is a preference pair. Add --objective dpo, or name the columns to train on.")
     wanted = " and ".join(map(repr, options.named_columns))
     wanted = wanted or "text, prompt and completion, instruction and output, or messages"
     cause = "which can be read in more than one way" if fitting else f"but needs {wanted}"
@@ -97,6 +111,8 @@ def example_of(row: Mapping[str, Any], columns: Columns, where: str, notes: Note
         notes.add("empty rows skipped" if is_blank else f"rows skipped whose {empty[0]!r} is empty")
         return None
     places = {part: f"{where}, column {name!r}" for part, name in columns.items()}
+    if "chosen" in values:
+        return _pair(values, places, unused, where, notes)
     if "text" in values:
         example: Text | Chat = Text(where, as_text(values["text"], places["text"]))
     else:
@@ -112,6 +128,36 @@ def example_of(row: Mapping[str, Any], columns: Columns, where: str, notes: Note
         example = Chat(where, messages, first, variables, "\n\n" * (columns == ALPACA) if is_pair else None, images)
     notes.add_each(f"rows with the unused column {key[:40]!r}" for key in unused)
     return example
+
+
+def _pair(
+    values: dict[str, Any], places: dict[str, str], others: dict[str, Any], where: str, notes: Notes
+) -> Chat | None:
+    """In any of TRL's forms: strings or messages, with the prompt apart or at the start of both answers."""
+    prompt, answers = values.get("prompt"), [values[part] for part in PREFERENCE]
+    are_chats = all(map(_holds_messages, answers))
+    answers = [decoded(a, places[part]) if are_chats else a for part, a in zip(PREFERENCE, answers, strict=True)]
+    if answers[0] == answers[1]:
+        notes.add("pairs skipped whose two answers are the same")
+        return None
+    is_plain = prompt is None and not are_chats
+    # Many sets have the prompt in a column, and again at the start of both chats.
+    shared: Any = os.path.commonprefix(answers if are_chats else [as_text(each, where) for each in answers])
+    if prompt is None or (are_chats and shared and not _holds_messages(prompt)):
+        prompt = re.sub(r"\s+\S*\Z", "", shared) if is_plain else shared
+        answers = [each[len(prompt) :] for each in answers]
+    if any(map(is_empty, (prompt, *answers))):
+        notes.add("pairs skipped that have no prompt, or only one answer")
+        return None
+    columns = {"prompt": "prompt", "completion": "completion"}
+    chosen, rejected = (
+        example_of(others | {"prompt": prompt, "completion": answer}, columns, where, its_notes)
+        for answer, its_notes in zip(answers, (notes, Notes()), strict=True)
+    )
+    assert isinstance(chosen, Chat) and isinstance(rejected, Chat)
+    if chosen.images or rejected.images:
+        raise DataError(f"{where} has an image, and DPO reads only text. Take the row out.")
+    return replace(chosen, is_plain=is_plain, rejected=replace(rejected, is_plain=is_plain))
 
 
 def _key(row: Mapping[str, Any], name: str, where: str) -> str:

@@ -21,6 +21,7 @@ from sennit.data.tokens import ID, LEARNED, STARTS
 from sennit.errors import DataError
 
 Batch = dict[str, torch.Tensor]
+Sequences = list[tuple[Corpus, int]]
 
 
 class Part(NamedTuple):
@@ -70,20 +71,30 @@ class Mix:
         return any(part.corpus.held_out or not part.weight for part in self.parts)
 
     def batch(self, start: int, rows: int) -> Batch:
-        """The sequences from place `start` of an endless stream."""
-        places = (source_at(place, self._weights) for place in range(start, start + rows))
-        corpora = ((self._trained[source].corpus, place) for source, place in places)
-        return self._batch([(each, each.in_stream(at, self._seed)) for each, at in corpora], self._restarts_positions)
+        return self.batch_of(self.in_stream(start, rows), self._restarts_positions)
 
-    def held_out_batches(self, rows: int) -> Iterator[Batch]:
+    def in_stream(self, start: int, count: int) -> Sequences:
+        """The sequences from place `start` of an endless stream."""
+        places = (source_at(place, self._weights) for place in range(start, start + count))
+        corpora = ((self._trained[source].corpus, place) for source, place in places)
+        return [(corpus, corpus.in_stream(place, self._seed)) for corpus, place in corpora]
+
+    def held_out(self, count: int) -> Iterator[Sequences]:
+        """So many at a time."""
         for corpus, weight, _ in self.parts:
             numbers = corpus.held_out if weight else range(corpus.sequences)
-            for start in range(0, len(numbers), rows):
-                sequences = [(corpus, number) for number in numbers[start : start + rows]]
-                yield self._batch(sequences, corpus.facts["restarts_positions"])
+            for start in range(0, len(numbers), count):
+                yield [(corpus, number) for number in numbers[start : start + count]]
 
-    def _batch(self, sequences: list[tuple[Corpus, int]], restarts_positions: bool) -> Batch:
-        batch = _stack([corpus.sequence(number) for corpus, number in sequences], restarts_positions)
+    def held_out_batches(self, rows: int) -> Iterator[Batch]:
+        return (self.batch_of(some, some[0][0].facts["restarts_positions"]) for some in self.held_out(rows))
+
+    def batch_of(self, sequences: Sequences, restarts_positions: bool = False) -> Batch:
+        """A preference pair gives two rows."""
+        rows = [corpus.sequence(number) for corpus, number in sequences]
+        if sequences[0][0].facts["is_paired"]:
+            rows = [half for row in rows for half in np.split(row, np.flatnonzero(row & STARTS)[1:])]
+        batch = _stack(rows, restarts_positions)
         images = [image for corpus, number in sequences for image in corpus.images(number)]
         processor = self.target.processor
         return batch | processor.inputs(images, batch["input_ids"]) if processor and images else batch

@@ -4,6 +4,7 @@ import io
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Literal
 
 from sennit.errors import OptionError
 from sennit.options import require_choice, require_number
@@ -13,6 +14,8 @@ from sennit.options import require_choice, require_number
 class DataOptions:
     """How to read the data and fill sequences with it."""
 
+    objective: Literal["sft", "dpo", "distill"] = "sft"
+    """What is learned: the data's tokens, its preferences between two answers, or a teacher's predictions."""
     held_out: float = 0.0
     """What to keep out of training and measure the loss on: a share below 1, or a number of rows."""
     eval_data: str | None = None
@@ -44,6 +47,9 @@ class DataOptions:
         require_number("held_out", self.held_out, allow_zero=True)
         if self.held_out > 1 and self.held_out % 1:
             raise OptionError(f"held_out={self.held_out} must be a share below 1, or a whole number of rows.")
+        require_choice("objective", self.objective, ("sft", "dpo", "distill"))
+        if self.objective == "dpo" and (self.text_column or self.completion_column or self.messages_column):
+            raise OptionError("DPO reads the columns chosen and rejected. Of the others, name only --prompt-column.")
         require_choice("packing", self.packing, (True, False))
         columns = ("text_column", "prompt_column", "completion_column", "messages_column")
         for name in (*columns, "eval_data", "data_config", "split", "encoding"):

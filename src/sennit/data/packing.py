@@ -116,3 +116,21 @@ class Packer:
         self._filled += len(tokens)
         if self._filled == self._seq_len:
             self._end_sequence()
+
+
+class PairPacker(Packer):
+    """Stores a preference pair as one sequence, the chosen answer first. Each half becomes a row of its own."""
+
+    def add_all(self, documents: Iterable[Encoded], note_images: NoteImages | None = None) -> None:
+        halves = (tokens for tokens, _ in documents)
+        for pair in zip(halves, halves, strict=True):
+            self.lengths.update(map(len, pair))
+            kept = [tokens[: self._seq_len] for tokens in pair]
+            if any(tokens.max() < LEARNED for tokens in kept):
+                self._notes.add(f"pairs skipped with an answer that starts after {self._seq_len} tokens")
+                continue
+            cut = sum(map(len, pair)) - sum(map(len, kept))
+            self._notes.add(f"pairs with an answer cut at {self._seq_len} tokens", cut > 0)
+            self._notes.add("tokens cut", cut)
+            self._write(np.concatenate(kept))
+            self._end_sequence()

@@ -34,6 +34,9 @@ def _describe(part: Part, mix: Mix) -> str:
     unit, lengths = "document" if facts["is_text_files"] else "row", facts["lengths"]
     held_out = f" Held out: {facts['held_out']:,} {'sequences' if facts['is_text_files'] else 'rows'}."
     images = f" Images: {facts['images']:,}." if "images" in facts else ""
+    separation = (
+        "Each sequence is a pair." if facts["is_paired"] else _separation(facts["shares_sequences"], mix.target)
+    )
     return (
         f"{part.corpus.name}{share if part.weight else ' (held out)'}: {facts['rows']:,} {unit}"
         f"{'s' * (facts['rows'] > 1)}, {facts['tokens']:,} tokens ({facts['labels']:,} with a loss), "
@@ -41,7 +44,7 @@ def _describe(part: Part, mix: Mix) -> str:
         f"{facts['filled']:.0%} full. A document has {lengths['shortest']:,} to {lengths['longest']:,} tokens, "
         f"and the median is {lengths['median']:,}.{images}{held_out * bool(facts['held_out'])}"
         f"{listed(facts['notes']) + part.left_out or ' Nothing was cut or skipped.'} "
-        f"{_separation(facts['shares_sequences'], mix.target)}"
+        f"{separation}"
     )
 
 

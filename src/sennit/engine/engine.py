@@ -2,22 +2,25 @@
 
 import logging
 import os
-from collections.abc import Mapping
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from sennit.core.layout import Layout
 from sennit.core.weights import Values, Weight
+from sennit.engine.generation import Samples, Sampling, generate, require_generation
 from sennit.engine.report import Report, merge
 from sennit.engine.step import Step
 from sennit.errors import DataError, LayoutError, OptionError
 from sennit.files.checkpoint.base import Base
 from sennit.files.checkpoint.saver import Saver
-from sennit.files.export import Contents, export_model
+from sennit.files.export import Contents, export_model, stream_model
 from sennit.files.gather import Gatherer, gather_everywhere, masters
+from sennit.model.adapted import factor_names, without_updates
 from sennit.model.origin import opened_from
 from sennit.objective.batch import Batch, Share, padding_mask
 from sennit.objective.objective import Tally, Wanted
@@ -35,6 +38,8 @@ class Engine:
         self._saver = Saver(step.blueprint, step.parallel, step.updater, step.rebalancer, step.randomness, base)
         self._since_update: Report | None = None
         self._seconds: dict[str, float] = {}
+        self._samplings = 0
+        """Since the last update, so that a resumed run draws what an unbroken one would."""
         # The state of a hand-written loop.
         self._by_hand: Tally | None = None
         self._awaits_backward = False
@@ -113,6 +118,49 @@ class Engine:
     def predict(self, batch: Batch) -> torch.Tensor:
         """The model's first output for the whole batch, in evaluation mode, in host memory on every rank."""
         return self._for_each_row(batch, Wanted.OUTPUTS)
+
+    def log_probs(self, batch: Batch, adapters: bool = True) -> torch.Tensor:
+        """[rows, length] in fp32, like `predict`. Entry t is the log-probability of `labels[t]`, or 0 if there is none.
+
+        With `adapters=False` they are the base model's.
+        """
+        if adapters:
+            return self._for_each_row(batch, Wanted.LOG_PROBS)
+        blueprint = self._step.blueprint
+        updated = blueprint.adapter.updates if blueprint.adapter else ()
+        factors = {factor for name in updated for factor in factor_names(name)}
+        changing = [weight.name for weight in blueprint.weights if weight.trainable and weight.name not in factors]
+        for name in changing + ["the selection bias"] * (self._step.options.balance == "bias"):
+            raise OptionError(
+                f"adapters=False cannot give the base model, since {name} trains too. Lay out a copy of the model "
+                "with parallelize(model, None), and ask that."
+            )
+        with without_updates(self.model):
+            return self._for_each_row(batch, Wanted.LOG_PROBS)
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        *,
+        max_new_tokens: int = 64,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        stop_ids: Collection[int] | None = None,
+        seed: int | None = None,
+    ) -> Samples:
+        """Continues each list of token ids. A temperature of 0 is greedy. By default it stops where the model does."""
+        require_generation(self.model, self.layout.pp)
+        if stop_ids is None:
+            own = cast(Any, self.model).generation_config.eos_token_id
+            stop_ids = own if isinstance(own, list) else [] if own is None else [own]
+        self._samplings += seed is None
+        seed = (
+            zlib.crc32(repr((self._step.randomness.seed, self.steps, self._samplings)).encode())
+            if seed is None
+            else seed
+        )
+        return generate(self._step, prompts, Sampling(max_new_tokens, temperature, top_k, top_p, stop_ids, seed))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model on this rank's own data, for a hand-written loop."""
@@ -207,11 +255,16 @@ class Engine:
         "source" keeps each tensor's type. An opened model's other files, and tensors that do not train, are copied.
         Of a PeftModel it writes the adapter or, with `merge`, the model with the adapter added to its weights.
         """
-        blueprint, world = self._step.blueprint, self._step.world
-        gatherer = Gatherer(blueprint.weights, masters(blueprint.weights), world)
-        contents = Contents(blueprint.skeleton, blueprint.weights, gatherer.fetch, blueprint.adapter, gatherer.owners)
-        contents = contents._replace(source=opened_from(blueprint.skeleton))
-        export_model(contents, world, Path(folder), dtype, overwrite, merge)
+        export_model(self._contents(), self._step.world, Path(folder), dtype, overwrite, merge)
+
+    def stream_weights(self, dtype: torch.dtype | str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each whole tensor of a merged `export` under its name, in host memory. Every rank must take all of them."""
+        return stream_model(self._contents(), self._step.world, dtype)
+
+    def _contents(self) -> Contents:
+        skeleton, weights = self._step.blueprint.skeleton, self._step.blueprint.weights
+        gatherer, adapter = Gatherer(weights, masters(weights), self._step.world), self._step.blueprint.adapter
+        return Contents(skeleton, weights, gatherer.fetch, adapter, gatherer.owners, opened_from(skeleton))
 
     def _refuse_step_by_hand(self, *_: Any) -> None:
         has_gradients = self._since_update or self._by_hand or any(store.used for store in self._step.storage.trainable)
@@ -236,6 +289,7 @@ class Engine:
     def _update(self, *tallies: Tally) -> Report:
         report = self._step.update([*tallies, *filter(None, [self._by_hand])], self._since_update)
         self._seconds, self._since_update, self._by_hand = self._step.stopwatch.take(), None, None
+        self._samplings = 0
         return report
 
     def _hand_tally(self) -> Tally:

@@ -1,5 +1,6 @@
 """What a step tells its caller."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from sennit.parallel.expert.placement import Counts, add_counts
@@ -27,6 +28,8 @@ class Report:
     """For each MoE layer, how many tokens chose each expert, dropped or not. Padding is not counted."""
     tokens_per_rank: Counts = field(default=(), repr=False)
     """The same counts, summed over the experts that each of the `ep` ranks held at the time."""
+    sums: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """What `token_loss_fn` has reported, added up over the batch."""
 
 
 def merge(earlier: Report | None, later: Report) -> Report:
@@ -45,4 +48,12 @@ def merge(earlier: Report | None, later: Report) -> Report:
         tokens=tokens,
         tokens_per_expert=add_counts(earlier.tokens_per_expert, later.tokens_per_expert),
         tokens_per_rank=add_counts(earlier.tokens_per_rank, later.tokens_per_rank),
+        sums=add_sums([earlier.sums, later.sums]),
     )
+
+
+def add_sums(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for name, value in (item for part in parts for item in part.items()):
+        totals[name] = totals.get(name, 0.0) + value
+    return totals

@@ -32,7 +32,8 @@ from sennit.model.structure import check_model, find_experts
 from sennit.objective.balancing import Balancing
 from sennit.objective.batch import Batch
 from sennit.objective.objective import Objective
-from sennit.objective.task import CountFunction, LossFunction, Task
+from sennit.objective.router_replay import RouterReplay
+from sennit.objective.task import CountFunction, LossFunction, Task, TokenLossFunction
 from sennit.optim import LeanAdamW
 from sennit.options import Options
 from sennit.parallel.apply import Parallel
@@ -45,12 +46,14 @@ log = logging.getLogger("sennit")
 
 def parallelize(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | None,
     *,
     loss_fn: LossFunction | None = None,
     count_fn: CountFunction | None = None,
     tp_plan: Mapping[str, str] | None = None,
     example: Batch | None = None,
+    token_loss_fn: TokenLossFunction | None = None,
+    teacher: Engine | None = None,
     **options: Any,
 ) -> Engine:
     """Lays out `model` over all ranks and rebinds `optimizer`, both in place. See `Options` for the options.
@@ -58,17 +61,26 @@ def parallelize(
     `loss_fn(output, micro_batch)` gives a summed loss, and `count_fn(batch)` what to divide the batch's sum by. The
     defaults are the model's own loss, and the number of label tokens. `tp_plan` says how to split a model of one's
     own, and `example` is a small batch to trace it with, where its stages cannot be found without one.
+
+    `token_loss_fn(log_probs, micro_batch)` gives a summed loss with no whole logits. With a `teacher`, the loss is the
+    KL divergence from its predictions. With no `optimizer`, the model is frozen, to serve as a reference or a teacher.
     """
     # Plan. Everything that can be refused is refused here, before any collective and before the model is touched.
-    settings = Options.from_keywords(options)
+    settings, is_frozen = Options.from_keywords(options), optimizer is None
+    if is_frozen and isinstance(model, nn.Module):
+        model.requires_grad_(False)
     layout, blueprint = Layout.of(World.expected_size(), settings), Blueprint(model, settings)
-    _check(blueprint, optimizer, layout, settings)
-    task, balancing = Task(blueprint.model, loss_fn, count_fn), Balancing(blueprint.model, blueprint.weights, settings)
+    optimizer = torch.optim.SGD([{"params": []}]) if optimizer is None else optimizer
+    _check(blueprint, optimizer, layout, settings, is_frozen)
+    if teacher is not None:
+        _check_teacher(teacher, blueprint, layout)
+    task = Task(blueprint.model, loss_fn, count_fn, token_loss_fn, teacher is not None)
+    balancing = Balancing(blueprint.model, blueprint.weights, settings)
     if loss_fn is not None and settings.cp > 1:
         raise OptionError(
-            f"loss_fn reads a model's whole output, and with cp={settings.cp} no rank has that. Use cp=1."
+            f"loss_fn reads a whole output, and with cp={settings.cp} no rank has one. Use token_loss_fn."
         )
-    inputs = None if example is None else task.inputs(example, with_loss=True)
+    inputs = None if example is None else task.inputs(example, with_loss=task.uses_own_loss or task.reads_output)
     plans = Plans.of(blueprint, settings, tp_plan, inputs, layout.ranks, loss_fn is None and not World.expects_gpus())
     loader = Loader(blueprint.model, blueprint.weights, blueprint.adoption.fresh)
     for weight in blueprint.weights:
@@ -92,16 +104,39 @@ def parallelize(
     parallel.storage.refresh()
     rebind(optimizer, blueprint.by_tensor)
     blueprint.release_originals()
-    objective = Objective(task, balancing, settings, parallel)
+    objective = Objective(task, balancing, RouterReplay(blueprint.model, blueprint.skeleton), settings, parallel)
     base = Base(loader.frozen_from_files(), world)
-    return Engine(Step(blueprint, parallel, objective, optimizer, settings, seed), base)
+    step = Step(blueprint, parallel, objective, optimizer, settings, seed)
+    if teacher is not None:
+        step.teacher = teacher._step
+        # Both must run the very same columns.
+        step.trims_rows = step.teacher.trims_rows = step.trims_rows and step.teacher.trims_rows
+    return Engine(step, base)
 
 
-def _check(blueprint: Blueprint, optimizer: torch.optim.Optimizer, layout: Layout, settings: Options) -> None:
-    check_model(blueprint.model, blueprint.weights, layout.ranks)
+def _check(
+    blueprint: Blueprint, optimizer: torch.optim.Optimizer, layout: Layout, settings: Options, is_frozen: bool
+) -> None:
+    check_model(blueprint.model, blueprint.weights, layout.ranks, trains=not is_frozen)
     is_split = settings.ep * settings.tp > 1 or (layout.size("dp_cp") > 1 and settings.zero > 0)
     is_reshaped = any(old.shape != new.shape for old, (new, _) in blueprint.adoption.replaced.items())
     check_optimizer(optimizer, set(blueprint.adoption.given.parameters()), is_split or is_reshaped)
+
+
+def _check_teacher(teacher: Engine, student: Blueprint, layout: Layout) -> None:
+    if not isinstance(teacher, Engine):
+        raise OptionError(f"teacher is a {type(teacher).__name__}. Pass parallelize(teacher_model, None, ...).")
+    if replace(teacher.layout, ep=1) != replace(layout, ep=1):
+        raise LayoutError("The teacher and the student must have the same tp, pp, cp and order. Only ep may differ.")
+    models = student.skeleton, teacher._step.blueprint.skeleton
+    if not all(map(traits.is_stock_language_model, models)):
+        raise ModelError("Distillation needs two of transformers' own causal language models. For others, use loss_fn.")
+    ours, theirs = (len(model.get_output_embeddings().weight) for model in models)  # type: ignore[operator]
+    if ours != theirs:
+        raise ModelError(
+            f"The teacher has a vocabulary of {theirs:,}, and the student one of {ours:,}. If only spare rows differ, "
+            "call resize_token_embeddings on the smaller. Otherwise choose a teacher with the same tokenizer."
+        )
 
 
 def _agree(world: World, settings: Options, weights: list[Weight]) -> int:

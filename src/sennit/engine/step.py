@@ -5,8 +5,8 @@
 3. `update` sums the step's numbers over the ranks, clips, and steps the optimizer.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -17,7 +17,8 @@ from torch import Tensor
 from sennit.core.randomness import Randomness
 from sennit.core.stopwatch import Stopwatch
 from sennit.core.torch_private import tree_map_only
-from sennit.engine.report import Report, merge
+from sennit.engine.report import Report, add_sums, merge
+from sennit.errors import OptionError
 from sennit.model import traits
 from sennit.model.blueprint import Blueprint
 from sennit.model.host_checks import HostChecks
@@ -54,7 +55,9 @@ class Step:
         self.rebalancer = Rebalancer(parallel.experts, moments, self.groups.layout, self.world, every)
         self.randomness = Randomness(seed, self.device, self.groups.along("cp").index)
         self.stopwatch = Stopwatch(self.device)
-        self._trials = Trials(objective, blueprint, self.groups, self._trial_loss)
+        self._trials = Trials(objective, blueprint, self.groups, options, self._trial_loss)
+        self.teacher: Step | None = None
+        self.options = options
         self._skips_padding = traits.is_stock_language_model(blueprint.skeleton)
         # Rows of other lengths would each need a new graph or schedule, or would get other rotary angles.
         self.trims_rows = not (options.compile or parallel.pipeline or objective.balancing.rotaries)
@@ -62,6 +65,8 @@ class Step:
         self._host_checks = HostChecks(blueprint.blocks) if waits else None
 
     def forward_backward(self, batch: Batch, local: bool) -> Tally:
+        if not any(weight.trainable for weight in self.blueprint.weights):
+            raise OptionError("This engine has no optimizer, so it cannot train. Use evaluate, log_probs or predict.")
         with self.stopwatch.timing("sync"):
             tally = self.begin(batch, local)
         with torch.enable_grad(), self.stopwatch.timing("backward"):
@@ -73,6 +78,10 @@ class Step:
         """The ranks compare their batches and count the labels. Each takes its micro-batches."""
         task, cutter = self.objective.task, self.objective.cutter
         row, count = cutter.agree(batch, local), 0.0
+        if self.teacher and wanted is Wanted.LOSS:
+            self.teacher.objective.cutter.agree(batch, local)
+        if row is not None and wanted is Wanted.LOG_PROBS:
+            task.require_labels(row, by_token=True)
         if row is not None and wanted is Wanted.LOSS:
             task.require_labels(row)
             self._trials.run(row, None if local else batch)
@@ -82,6 +91,8 @@ class Step:
     def run_passes(self, tally: Tally, loss_scale: float | None = None) -> None:
         """With a `loss_scale`, also runs backward."""
         micro_batches, pipeline = tally.share.micro_batches, self.parallel.pipeline
+        if self.teacher and tally.wanted is Wanted.LOSS:
+            tally.taught = self.teacher.teach(tally.share)
         if pipeline is None or not micro_batches:
             for micro in micro_batches:
                 loss = self.forward(self._hold(micro, tally), tally, lambda sums, loss_of: loss_of(sums))
@@ -90,7 +101,7 @@ class Step:
                     (loss * loss_scale).backward()
             return
         missing = pipeline.scheduler.fitting_count(len(micro_batches)) - len(micro_batches)
-        fillers = [MicroBatch(micro_batches[-1].inputs, -1, is_filler=True)] * missing
+        fillers = [replace(micro_batches[-1], is_filler=True)] * missing
         passes = [
             Pass(
                 self.objective.task.inputs(held.tokens, held.gives_labels),
@@ -100,6 +111,14 @@ class Step:
             for held in (self._hold(micro, tally) for micro in micro_batches + fillers)
         ]
         pipeline.run(passes, sum(self.objective.widths) or 1, loss_scale, self.storage.before_backward)
+
+    def teach(self, share: Share) -> Tally:
+        """Runs a student's micro-batches as far as the head. Only their hidden states are kept."""
+        tally = self.objective.new_tally(share, Wanted.TEACHING)
+        tally.head = {} if self.options.zero == 3 else None
+        with self.without_gradients():
+            self.run_passes(tally)
+        return tally
 
     def _hold(self, micro: MicroBatch, tally: Tally) -> Held:
         """Leaves out the padding that nothing needs, and other ranks' tokens."""
@@ -135,6 +154,8 @@ class Step:
         def then(output: Any, routing: Routing) -> Any:
             if not micro.is_filler:
                 objective.watch.add_counts(routing, tally.counts)
+            if held.reads_output and tally.wanted is Wanted.LOSS:
+                objective.show_router_logits(output, routing)
             task_loss = partial(objective.task_loss, held, tally, output, tokens, count)
             return finish(objective.term_sums(routing), partial(objective.loss, micro, tally, task_loss))
 
@@ -147,6 +168,7 @@ class Step:
             if held.is_needed is not None:
                 during.enter_context(self.parallel.experts.only_for(self.to_device(held.is_needed.flatten())))
             during.enter_context(self.parallel.context.running(held.documents))
+            during.enter_context(objective.replay.following(tokens.get("routed_experts")))
             if self._host_checks:
                 unchanged = {key: held.tokens[key] for key in inputs if key in tokens and inputs[key] is tokens[key]}
                 during.enter_context(self._host_checks.until_first_block(inputs, unchanged))
@@ -195,19 +217,28 @@ class Step:
         counts = tuple(tuple(layer.tolist()) for layer in layers)
         share = int(dropped) / max(1, sum(map(sum, counts)))
         tokens, by_rank = round(tally.share.count), self.rebalancer.tokens_per_rank(counts)
+        if self.objective.task.token_loss_fn:
+            speaks = not any(self.groups.along(axis).index for axis in ("tp", "cp"))
+            mine = {name: float(value) for name, value in tally.sums.items() if speaks}
+            terms["sums"] = add_sums(self.world.gather_objects(mine))
         return Report(loss, tokens=tokens, dropped=share, tokens_per_expert=counts, tokens_per_rank=by_rank, **terms)
 
     def run_without_gradients(self, tally: Tally, evaluating: bool = True) -> Report:
+        with self.without_gradients(evaluating):
+            self.run_passes(tally)
+        return self.all_reduce([tally])[0][0]
+
+    @contextmanager
+    def without_gradients(self, evaluating: bool = True) -> Iterator[None]:
         modes = {module: module.training for module in self.model.modules()}
         try:
             if evaluating:
                 self.model.eval()
             with torch.no_grad():
-                self.run_passes(tally)
+                yield
         finally:
             for module, training in modes.items():
                 module.training = training
-        return self.all_reduce([tally])[0][0]
 
     def _trial_loss(self, share: Share, evaluating: bool) -> float:
         return self.run_without_gradients(self.objective.new_tally(share), evaluating).loss

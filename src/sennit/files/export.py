@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
@@ -27,7 +27,7 @@ from sennit.files.checkpoint.tensors import Part, PartReader
 from sennit.files.form import FileForm
 from sennit.files.gather import Fetch, Piece, whole_dtype
 from sennit.files.opening import read_config
-from sennit.files.shards import Shard, plan_shards
+from sennit.files.shards import Shard, in_file_form, plan_shards
 from sennit.files.source import Source
 from sennit.files.writers import AdapterWriter, ModelWriter, Writer
 from sennit.kernels.packing import PackedStack, Packing
@@ -92,6 +92,24 @@ def export_model(
         writer.finish()
     finally:
         writer.discard()
+
+
+def stream_model(
+    contents: Contents, world: World, dtype: torch.dtype | str | None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """A collective. The tensors of a merged export, on every rank, with one file's values in memory at a time."""
+    (skeleton, weights, fetch, adapter, _, source), asked = contents, _export_dtype(dtype)
+    weights, fetch = _merging(adapter, weights, fetch) if adapter else (weights, fetch)
+    with world.together():
+        form = FileForm(skeleton, source)
+        shards, _ = plan_shards(form, [Piece(weight, _type_in_file(weight, asked)) for weight in weights])
+
+    def everywhere(piece: Piece) -> torch.Tensor:
+        value = fetch(piece, 0)
+        return world.control.broadcast(torch.empty(piece.region.shape, dtype=piece.dtype) if value is None else value)
+
+    files = (in_file_form(form, {piece: everywhere(piece) for piece in shard}) for shard in shards.values())
+    return ((name, tensors.pop(name).contiguous()) for tensors in files for name in list(tensors))
 
 
 def _usual_type(pieces: Sequence[Piece]) -> torch.dtype:

@@ -61,15 +61,18 @@ def summed_cross_entropy(
     return FusedLoss.apply(hidden, weight, bias, labels, counted, transform, vocab_shard, torch.is_grad_enabled())
 
 
-def labelled_rows(hidden: Tensor, labels: Tensor, ignore_index: int, at_most: int | None) -> tuple[Tensor, Tensor]:
+def labelled_rows(labels: Tensor, ignore_index: int, at_most: int | None) -> Tensor | slice:
     """Leaves out tokens that have no label. On a GPU it needs a bound, since counting would make the host wait."""
     is_ignored = labels == ignore_index
     count = int((~is_ignored).sum()) if labels.is_cpu else at_most
     # A few tokens, such as each row's last, are not worth a copy of the others.
     if count is None or count > 0.97 * len(labels):
-        return hidden, labels
-    rows = is_ignored.argsort(stable=True)[:count]
-    return hidden.index_select(0, rows), labels[rows]
+        return slice(None)
+    return is_ignored.argsort(stable=True)[:count]
+
+
+def take_rows(hidden: Tensor, rows: Tensor | slice) -> Tensor:
+    return hidden if isinstance(rows, slice) else hidden.index_select(0, rows)
 
 
 def chunk_length(vocab_size: int, width: int) -> int:
@@ -93,14 +96,14 @@ class FusedLoss(torch.autograd.Function):
         with_gradients: bool,
     ) -> Tensor:
         wanted = [with_gradients and needed for needed in ctx.needs_input_grad[:3]]
-        sums = _GradientSums(hidden, weight, wanted) if any(wanted) else None
+        sums = GradientSums(hidden, weight, wanted) if any(wanted) else None
         rows, elsewhere = vocab_shard.locate(labels.masked_fill(~counted, 0)[:, None])  # [tokens, 1]
         length = chunk_length(vocab_shard.total, hidden.shape[1])
         losses = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         for start in range(0, len(hidden), length):
             chunk = slice(start, start + length)
             product = multiply(hidden[chunk], weight.T)
-            logits, slope = _transformed(product.float(), bias, transform)  # [chunk, held words]
+            logits, slope = transformed(product.float(), bias, transform)  # [chunk, held words]
             top = logits.amax(dim=1, keepdim=True)
             right = logits.gather(1, rows[chunk]).masked_fill_(elsewhere[chunk], 0)
             powers = logits.sub_(top).exp_()
@@ -130,7 +133,7 @@ class FusedLoss(torch.autograd.Function):
         return *gradients, None, None, None, None, None
 
 
-def _transformed(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
+def transformed(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
     """Works in place. Also gives the slope of the tanh, if there is one."""
     if bias is not None:
         logits.add_(bias)
@@ -142,7 +145,7 @@ def _transformed(logits: Tensor, bias: Tensor | None, transform: LogitTransform)
     return logits.mul_(transform.softcap), slope
 
 
-class _GradientSums:
+class GradientSums:
     """The three gradients in fp32, each `lift` times too large.
 
     The loss scale is not known in forward, and fp16 has no room for a small probability. So the errors are lifted as

@@ -4,6 +4,8 @@ The weight `w` acts as `w + scale * B @ A`. `w_lora_A` is [rank, in] and `w_lora
 experts a stack of those. The model keeps its structure, so each kind of parallelism finds what it found without them.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -28,6 +30,18 @@ def factors(module: Any, weight: str) -> tuple[Any, Any]:
         return None, None
     a, b = (getattr(module, name) for name in factor_names(weight))
     return a, b * module.lora_scales[weight]
+
+
+@contextmanager
+def without_updates(model: nn.Module) -> Iterator[None]:
+    scales = {module: vars(module)["lora_scales"] for module in model.modules() if "lora_scales" in vars(module)}
+    try:
+        for module, own in scales.items():
+            vars(module)["lora_scales"] = dict.fromkeys(own, 0.0)
+        yield
+    finally:
+        for module, own in scales.items():
+            vars(module)["lora_scales"] = own
 
 
 class AdaptedLinear(nn.Module):

@@ -23,11 +23,12 @@ class Patch(IntEnum):
     SHARDING = 2
     """This rank's share of the work, and its collectives."""
     COMPILE = 3
-    DOCUMENTS = 4
-    """Runs a module on each document. Like the next, it is inside activation checkpointing, for the second run."""
-    PAGING = 5
-    ACTIVATION_CHECKPOINTING = 6
-    CALLER = 7
+    ROUTER_REPLAY = 4
+    """It and the next two are inside activation checkpointing, so that they hold in a block's second run too."""
+    DOCUMENTS = 5
+    PAGING = 6
+    ACTIVATION_CHECKPOINTING = 7
+    CALLER = 8
     """Watches or redirects calls."""
 
 

@@ -31,8 +31,8 @@ def find_block_lists(model: nn.Module) -> list[list[nn.Module]]:
     return [blocks for blocks in found if any(map(is_stock_block, blocks))] or found
 
 
-def check_model(model: nn.Module, weights: list[Weight], ranks: int) -> None:
-    if not any(weight.trainable for weight in weights):
+def check_model(model: nn.Module, weights: list[Weight], ranks: int, trains: bool = True) -> None:
+    if trains and not any(weight.trainable for weight in weights):
         raise ModelError("The model has no trainable parameter. Set requires_grad on those that should learn.")
     for weight in weights:
         if weight.is_parameter and (not weight.dtype.is_floating_point or weight.dtype.itemsize < 2):

@@ -67,8 +67,9 @@ class Balancing:
         self.only_in_step = [f"{name}={getattr(options, name)!r}" for name, does in changes_loss.items() if does]
         """The options that would change the loss, which a hand-written loop makes itself."""
 
-    def watch(self) -> RoutingWatch:
-        return RoutingWatch(list(self._layers), list(self._layers.values()), self._routers if self.terms else [])
+    def watch(self, needs_logits: bool) -> RoutingWatch:
+        routers = self._routers if self.terms or needs_logits else []
+        return RoutingWatch(list(self._layers), list(self._layers.values()), routers)
 
     @contextmanager
     def poisoning_aux_loss(self) -> Iterator[None]:

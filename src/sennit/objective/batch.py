@@ -13,6 +13,7 @@ from sennit.core.torch_private import tree_leaves
 from sennit.core.world import World
 from sennit.errors import DataError
 from sennit.objective.images import Images, joined
+from sennit.options import Options
 
 Batch = Mapping[str, Any]
 
@@ -83,18 +84,18 @@ def _digest(batch: Batch) -> int:
     return digest
 
 
-def default_micro_batch(rows: int, ranks: int, stages: int) -> int:
+def default_micro_batch(rows: int, ranks: int, stages: int, together: int = 1) -> int:
     # Twice as many micro-batches as stages keep a pipeline busy for two thirds of a step, or more.
     wanted = 2 * stages if stages > 1 else 1
-    return max(1, -(-rows // (ranks * wanted)))
+    return max(1, -(-rows // (ranks * wanted * together))) * together
 
 
 class Cutter:
     def __init__(
-        self, world: World, groups: Groups, micro_batch: int | None, check: Callable[[Batch], None], images: Images
+        self, world: World, groups: Groups, options: Options, check: Callable[[Batch], None], images: Images
     ) -> None:
-        self._world, self.micro_batch, self._check, self._images = world, micro_batch, check, images
-        self._data, self._stages = groups.along("dp"), groups.layout.pp
+        self._world, self.micro_batch, self._check, self._images = world, options.micro_batch, check, images
+        self._data, self._stages, self.together = groups.along("dp"), groups.layout.pp, options.rows_together
         self.is_whole = False
         """Whether, without a `micro_batch`, all rows share one pass."""
 
@@ -102,9 +103,13 @@ class Cutter:
         return count_rows(self._images.by_row(batch))
 
     def agree(self, batch: Batch, local: bool) -> Batch | None:
-        """Raises on every rank unless the batches are usable and fit together. Returns one row of the whole batch."""
+        """Raises on every rank unless the batches are usable and fit together. Returns the first run of rows."""
         try:
             rows = count_rows(by_row := self._images.by_row(batch))
+            if rows % self.together:
+                raise DataError(
+                    f"The batch has {rows} rows. With rows_together={self.together}, give a multiple of that."
+                )
             if rows:
                 self._check(batch)
             digest, failure = _digest(batch), None
@@ -122,10 +127,14 @@ class Cutter:
                 if local:
                     advice = "They work on the same rows, so give the sampler engine.data_rank and engine.data_ranks."
                 raise DataError(f"Ranks {first} and {rank} passed different batches. {advice}")
-        row = joined(take_rows(by_row, 0, 1)) if rows else None
+        row = joined(take_rows(by_row, 0, self.together)) if rows else None
         if local:
             row = _first_of_alike(self._world.gather_objects(_on_host(row)))
         return row
+
+    def rows_in_pass(self, rows: int, ranks: int) -> int:
+        default = max(1, rows) if self.is_whole else default_micro_batch(rows, ranks, self._stages, self.together)
+        return self.micro_batch or default
 
     def cut(self, batch: Batch, local: bool, row: Batch | None, count: float) -> Share:
         """`row` is from `agree`, and `count` is this `batch`'s."""
@@ -133,7 +142,7 @@ class Cutter:
             return Share([], 0, 0)
         batch = self._images.by_row(batch)
         rows, ranks = count_rows(batch), 1 if local else self._data.size
-        size = self.micro_batch or (max(1, rows) if self.is_whole else default_micro_batch(rows, ranks, self._stages))
+        size = self.rows_in_pass(rows, ranks)
         pieces, tokens = -(-rows // size), count_tokens(batch) if rows else 0
         if local:
             totals = torch.tensor([self._data.index, pieces, count, tokens], dtype=torch.float64)

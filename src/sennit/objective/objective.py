@@ -6,7 +6,7 @@ Each micro-batch's loss is divided by the whole batch's count here. After that, 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +14,12 @@ from torch import Tensor
 
 from sennit.core.collectives import reduce_from
 from sennit.core.torch_private import tree_map_only
+from sennit.errors import ModelError
 from sennit.model.rotary import forget_earlier_passes
 from sennit.objective.balancing import Balancing
 from sennit.objective.batch import Batch, Cutter, MicroBatch, Share, count_tokens
+from sennit.objective.by_token import lasting, lazily, token_losses
+from sennit.objective.router_replay import RouterReplay
 from sennit.objective.routing import Routing
 from sennit.objective.task import Task, first_output
 from sennit.options import Options
@@ -29,6 +32,9 @@ class Wanted(Enum):
 
     LOSS = auto()
     OUTPUTS = auto()
+    LOG_PROBS = auto()
+    TEACHING = auto()
+    """Logits, lazy if they can be, for a student's passes over the same micro-batches."""
 
 
 @dataclass(frozen=True)
@@ -60,21 +66,41 @@ class Tally:
     wanted: Wanted
     outputs: dict[int, Any] = field(default_factory=dict)
     """By the micro-batch's number, if something other than the loss is wanted."""
+    sums: dict[str, Any] = field(default_factory=dict)
+    """Those that `token_loss_fn` reports."""
+    taught: "Tally | None" = None
+    """The teacher's."""
+    head: dict[str, Tensor] | None = None
+    """A teacher's copy of its head, if ZeRO frees that after each pass."""
+
+
+class _OnOtherStages:
+    def __getitem__(self, _: object = None) -> NoReturn:
+        raise ModelError(
+            "loss_fn reads router_logits, and a stage has only its own. Use balance and z_weight, or pp=1."
+        )
+
+    __iter__ = __len__ = __getitem__
 
 
 class Objective:
-    def __init__(self, task: Task, balancing: Balancing, options: Options, parallel: Parallel) -> None:
-        self.task, self.balancing, self.terms, self.watch = task, balancing, balancing.terms, balancing.watch()
+    def __init__(
+        self, task: Task, balancing: Balancing, replay: RouterReplay, options: Options, parallel: Parallel
+    ) -> None:
+        self.task, self.balancing, self.terms, self.replay = task, balancing, balancing.terms, replay
+        self.watch, self._stages = balancing.watch(task.shows_router_logits), options.pp
         self.widths = [term.formula.width for term in self.terms]
         self._device, self._context = parallel.world.device, parallel.context
+        self.cutter = Cutter(parallel.world, parallel.groups, options, self._check, task.images)
         # Where the objective depends on which rows share a micro-batch, that must not follow the layout.
-        micro_batch = options.micro_batch or (1 if balancing.couples_rows else None)
-        self.cutter = Cutter(parallel.world, parallel.groups, micro_batch, self._check, task.images)
+        if balancing.couples_rows:
+            self.cutter.micro_batch = options.micro_batch or options.rows_together
         for rotary in balancing.rotaries:
             forget_earlier_passes(rotary)
 
     def _check(self, batch: Batch) -> None:
         self.task.check(batch)
+        self.replay.check(batch)
         self._context.check(self.task.for_model(batch))
 
     def new_tally(self, share: Share, wanted: Wanted = Wanted.LOSS) -> Tally:
@@ -87,14 +113,40 @@ class Objective:
         by_term = zip(self.terms, zeros.split(self.widths or 1), strict=False)
         return torch.cat([torch.stack([zero, *term.formula.sums(routing)]).sum(0) for term, zero in by_term] or [zeros])
 
+    def show_router_logits(self, output: Any, routing: Routing) -> None:
+        """For a `loss_fn`. The model is not asked for them, since it would then add its own term to its loss."""
+        if self.task.shows_router_logits and hasattr(output, "router_logits"):
+            logits = tuple(scores.logits for scores in routing.scores)
+            output.router_logits = logits if self._stages == 1 else _OnOtherStages()
+
     def task_loss(self, held: Held, tally: Tally, output: Any, tokens: Batch, count: float | None) -> Tensor:
         """A micro-batch's summed loss, the same on all ranks that share out its rows. `tokens` are on the device."""
         if tally.wanted is Wanted.OUTPUTS:
             return self._keep(held, tally, held.whole_rows(first_output(output)).cpu().clone())
         if held.gives_labels:
             return self.task.summed_loss(output, self._on_device(held) if held.reads_output else tokens, count)
-        logits, labels = first_output(output).float().flatten(0, 1), tokens["shift_labels"].flatten()
-        return reduce_from(self._context.group, F.cross_entropy(logits, labels, reduction="sum"))
+        logits, labels, peers = first_output(output), tokens["shift_labels"], self._context.group
+        if tally.wanted is Wanted.TEACHING:
+            # A filler's are kept too, since the student's filler joins the same collectives.
+            tally.outputs[held.micro.number] = lasting(lazily(logits, labels), tally.head)
+            return tally.losses.new_zeros(())
+        if tally.taught:
+            teacher = tally.taught.outputs[held.micro.number]
+            return reduce_from(peers, token_losses(lazily(logits, labels), labels, teacher).sum())
+        if tally.wanted is Wanted.LOSS and self.task.uses_own_loss:
+            return reduce_from(peers, F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), reduction="sum"))
+        # Each moves on by one place, to its label's. The columns that were trimmed come back as zeros.
+        predicted, length = (
+            held.whole_rows(token_losses(lazily(logits, labels), labels)),
+            held.micro.inputs["labels"].shape[1],
+        )
+        log_probs = 0 - F.pad(predicted, (1, length - predicted.shape[1] - 1))
+        if tally.wanted is Wanted.LOG_PROBS:
+            return self._keep(held, tally, log_probs.cpu())
+        loss, sums = self.task.token_loss(log_probs, self._on_device(held))
+        for name, value in sums.items() if not held.micro.is_filler else ():
+            tally.sums[name] = tally.sums.get(name, 0) + torch.as_tensor(value).detach().double().reshape(())
+        return loss
 
     def _keep(self, held: Held, tally: Tally, result: Any) -> Tensor:
         if not held.micro.is_filler:

@@ -14,7 +14,8 @@ LENGTH_STEP = 8
 def needed_tokens(batch: Batch) -> Tensor | None:
     """[rows, length], true up to a row's last real token, or the last that predicts a label. None if that is all."""
     is_real, labels = padding_mask(batch), batch.get("shift_labels", batch.get("labels"))
-    is_plain = all(key in BY_TOKEN and isinstance(value, Tensor) and value.ndim == 2 for key, value in batch.items())
+    parts = ((key, value) for key, value in batch.items() if key != "routed_experts")
+    is_plain = all(key in BY_TOKEN and isinstance(value, Tensor) and value.ndim == 2 for key, value in parts)
     # On a GPU, asking whether there is any would make the host wait.
     if is_real is None or labels is None or not is_plain or not (is_real.is_cpu and labels.is_cpu):
         return None
@@ -26,7 +27,7 @@ def needed_tokens(batch: Batch) -> Tensor | None:
 def trimmed(batch: Batch, is_needed: Tensor) -> tuple[Batch, Tensor]:
     """Without the columns at the end that no row needs. One more stays, for the label that the last token predicts."""
     length = -(-(int(is_needed.sum(1).max()) + 1) // LENGTH_STEP) * LENGTH_STEP
-    return {key: value[:, :length] for key, value in batch.items()}, is_needed[:, :length]
+    return {key: value[:, :length] for key, value in batch.items() if value is not None}, is_needed[:, :length]
 
 
 def most_labels(batch: Batch) -> int | None:

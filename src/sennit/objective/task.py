@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,25 +17,39 @@ from sennit.objective.batch import Batch, count_rows, padding_mask
 from sennit.objective.images import Images
 
 IGNORED = -100
-FOR_THE_ENGINE = {"attention_mask", "real_tokens", "labels", "shift_labels"}
+FOR_THE_ENGINE = {"attention_mask", "real_tokens", "labels", "shift_labels", "routed_experts"}
 LossFunction = Callable[[Any, Batch], torch.Tensor]
+TokenLossFunction = Callable[[torch.Tensor, Batch], Any]
 CountFunction = Callable[[Batch], Any]
 
 
 class Task:
-    def __init__(self, model: nn.Module, loss_fn: LossFunction | None, count_fn: CountFunction | None) -> None:
-        for name, function in (("loss_fn", loss_fn), ("count_fn", count_fn)):
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction | None,
+        count_fn: CountFunction | None,
+        token_loss_fn: TokenLossFunction | None = None,
+        has_teacher: bool = False,
+    ) -> None:
+        for name, function in (("loss_fn", loss_fn), ("count_fn", count_fn), ("token_loss_fn", token_loss_fn)):
             if function is not None and not callable(function):
                 raise OptionError(f"{name}={function!r} cannot be called. Pass a function, or leave it out.")
-        self._loss_fn, self._count_fn = loss_fn, count_fn
-        self.uses_own_loss, self.reads_output = loss_fn is None, loss_fn is not None
+        losses = {"loss_fn": loss_fn is not None, "token_loss_fn": token_loss_fn is not None, "teacher": has_teacher}
+        if len(given := list(filter(losses.get, losses))) > 1:
+            raise OptionError(f"{' and '.join(given)} each say what the loss is. Pass one.")
+        self._loss_fn, self._count_fn, self.token_loss_fn = loss_fn, count_fn, token_loss_fn
+        self.uses_own_loss, self.reads_output = not given, loss_fn is not None
+        self.is_on_trial = False
+        """Whether the user's function is given rows that it may not expect. If it fails on them, the loss is NaN."""
         self._accepted = traits.accepted_inputs(model)
         self._keywords = traits.training_keywords(model)
+        self.shows_router_logits = self.reads_output and "output_router_logits" in self._keywords
         self._vocabulary = traits.vocabulary_size(model)
         self._parameters = inspect.signature(model.forward).parameters
         self._is_stock = traits.stock_model(model) is not None
         self.images = Images(model, World.expected_size())
-        self.shifts = traits.predicts_next_token(model)
+        self.shifts = True if token_loss_fn or has_teacher else traits.predicts_next_token(model)
         """Whether a row's first label is never predicted. None until a run of the model has shown it."""
 
     def check(self, batch: Batch) -> None:
@@ -71,7 +86,11 @@ class Task:
                     "Use the model's own tokenizer, or resize its embeddings."
                 )
 
-    def require_labels(self, batch: Batch) -> None:
+    def require_labels(self, batch: Batch, by_token: bool = False) -> None:
+        if (by_token or not (self.uses_own_loss or self.reads_output)) and batch.get("labels") is None:
+            raise DataError(
+                f"The batch has no labels, only {list(batch)}. Add them, with -100 for tokens to leave out."
+            )
         if self._loss_fn is None and self._is_stock and "labels" in self._parameters and "labels" not in batch:
             raise DataError(f"The batch has no labels, only {list(batch)}. Add them, or pass a loss_fn.")
 
@@ -101,6 +120,7 @@ class Task:
 
     def inputs(self, batch: Batch, with_loss: bool, has_labels: bool = True) -> dict[str, Any]:
         inputs = {key: value for key, value in batch.items() if self._accepted is None or key in self._accepted}
+        inputs.pop("routed_experts", None)
         for key in {"labels", "shift_labels"} & set(inputs):
             is_required = key in self._parameters and self._parameters[key].default is inspect.Parameter.empty
             if not with_loss and not is_required:
@@ -114,13 +134,30 @@ class Task:
         """`count` is this batch's, if the caller has it."""
         if self._loss_fn is None:
             return _own_loss(output).float() * (self.count(batch) if count is None else count)
-        loss = self._loss_fn(output, batch)
+        return self._checked("loss_fn", self._call(self._loss_fn, output, batch), lambda: first_output(output))
+
+    def token_loss(self, log_probs: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, Mapping[str, Any]]:
+        """The summed loss, and the sums to report."""
+        result = self._call(self.token_loss_fn, log_probs, batch)
+        loss, sums = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+        if not isinstance(sums, Mapping) or any(torch.as_tensor(each).numel() != 1 for each in sums.values()):
+            raise ModelError(
+                "Beside its loss, token_loss_fn may return only a dict with one summed number for each name."
+            )
+        return self._checked("token_loss_fn", loss, lambda: log_probs), sums
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        with suppress(Exception) if self.is_on_trial else nullcontext():
+            return function(*arguments)
+        return torch.tensor(torch.nan)
+
+    def _checked(self, name: str, loss: Any, source: Callable[[], torch.Tensor]) -> torch.Tensor:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
-            raise ModelError(f"loss_fn returned {got}. It must return one summed loss, as a tensor.")
+            raise ModelError(f"{name} returned {got}. It must return one summed loss, as a tensor.")
         if torch.is_grad_enabled() and not loss.requires_grad:
             # A constant, for rows with nothing to learn. Backward must still run here, as it does on the other ranks.
-            loss = loss + first_output(output).sum() * 0
+            loss = loss + source().sum() * 0
         return loss.float().reshape(())
 
 

@@ -63,7 +63,8 @@ class Estimate:
 def estimate(anatomy: Anatomy, task: Workload, options: Options, optimizer: str = "adamw") -> Estimate:
     """Without a `micro_batch`, it takes the engine's."""
     layout = Layout.of(task.ranks, options)
-    rows = 1 if anatomy.couples_rows else default_micro_batch(task.batch, layout.dp, layout.pp)
+    together = options.rows_together
+    rows = together if anatomy.couples_rows else default_micro_batch(task.batch, layout.dp, layout.pp, together)
     step = PlannedStep(anatomy, task, layout, replace(options, micro_batch=options.micro_batch or rows), optimizer)
     return _timed(step, _fullest(step))
 
@@ -103,7 +104,7 @@ def _steps(
     anatomy: Anatomy, task: Workload, options: Options, way: Saving, leanest: bool = False
 ) -> Iterator[PlannedStep]:
     """ZeRO 0 is left out: it sends as much as stage 1, and holds more."""
-    for pp in divisors(task.ranks) if anatomy.blocks else [1]:
+    for pp in divisors(task.ranks) if anatomy.blocks and not task.generates else [1]:
         degrees = divisors(task.ranks // pp)
         shares = [cp for cp in degrees if cp == 1 or (anatomy.may_share_rows and task.seq_len >= cp * LEAST_SHARE)]
         for tp, ep, cp in itertools.product(degrees, degrees, shares):
@@ -118,11 +119,13 @@ def _steps(
                 anatomy.ranks(grid)
             except (LayoutError, ModelError):
                 continue
-            share = -(-task.batch // layout.dp)
+            share = -(-task.batch // (layout.dp * options.rows_together))
             sizes = {-(-share // 2**halvings) for halvings in range(share.bit_length() + 1)}
-            sizes = {rows for rows in sizes if rows == 1 or rows * task.seq_len <= MOST_TOKENS * cp}
+            sizes = {
+                runs * options.rows_together for runs in sizes if runs == 1 or runs * task.seq_len <= MOST_TOKENS * cp
+            }
             if options.micro_batch or anatomy.couples_rows or leanest:
-                sizes = {options.micro_batch or 1}
+                sizes = {options.micro_batch or options.rows_together}
             for zero, recompute, rows in itertools.product((1, 2, 3), (False, True)[: 1 + bool(anatomy.blocks)], sizes):
                 settings: dict[str, Any] = {"zero": zero, "recompute": recompute, "micro_batch": rows}
                 yield PlannedStep(anatomy, task, layout, replace(grid, **settings), way.optimizer)

@@ -51,6 +51,7 @@ class Workload:
     host_memory: int | None = None
     """One machine's, for offload. None for as much as it takes."""
     has_images: bool = False
+    generates: bool = False
 
     def __post_init__(self) -> None:
         for name in ("ranks", "ranks_per_host", "batch", "seq_len"):

@@ -38,7 +38,14 @@ def draw(history: History) -> list[Chart]:
 
 def _plots(history: History) -> Iterator[tuple[str, str, Callable[[Any], None]]]:
     series, spans = history.series, history.spans
-    yield "Loss", "For each label token." + " Red is held out." * bool(series["held_out_loss"]), partial(_loss, history)
+    for name, caption in (
+        ("loss", "For each pair." if series["margin"] else "For each label token."),
+        ("margin", "How much more reward the chosen answer gets than the rejected one."),
+        ("accuracy", "The share of the pairs with a margin above 0."),
+    ):
+        if series[name]:
+            caption += " Red is held out." * bool(series[f"held_out_{name}"])
+            yield name.capitalize(), caption, partial(_with_held_out, history, name)
     yield "Gradient norm", "Before clipping.", partial(_line, series["grad_norm"], reduce=np.max)
     yield "Speed", "Tokens a second, over all ranks.", partial(_line, series["tokens_per_second"])
     if series["tflops_per_rank"]:
@@ -76,10 +83,10 @@ def _line(points: Mapping[int, float], axes: Any, reduce: Any = np.mean, least: 
     axes.grid(axis="y", alpha=0.25)
 
 
-def _loss(history: History, axes: Any) -> None:
-    held_out = history.series["held_out_loss"]
+def _with_held_out(history: History, name: str, axes: Any) -> None:
+    held_out = history.series[f"held_out_{name}"]
     axes.plot(list(held_out), list(held_out.values()), "o--", color=ORANGE, markersize=4, zorder=3)
-    _line(history.series["loss"], axes, least=None)
+    _line(history.series[name], axes, least=None)
 
 
 def _idle(points: Mapping[int, float], axes: Any) -> None:

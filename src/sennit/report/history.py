@@ -21,10 +21,12 @@ NUMBERS = (
     "peak_memory_bytes",
     "dropped",
     "skipped",
+    *("margin", "held_out_margin", "accuracy", "held_out_accuracy"),
 )
 MOST_SPANS = 256
 """The experts' counts are summed over runs of steps, so that a long run needs no more memory than a short one."""
 LONGEST_LINE = 2**24
+MOST_SAMPLINGS = 4
 
 
 @dataclass
@@ -48,6 +50,8 @@ class History:
     spans: list[Span] = field(default_factory=list)
     unread: list[int] = field(default_factory=list)
     """The numbers of damaged lines."""
+    samples: dict[int, list[tuple[str, str]]] = field(default_factory=dict)
+    """Prompts and answers, by step: the first, and the latest few."""
     _span_steps: int = 1
 
     @classmethod
@@ -81,6 +85,10 @@ class History:
         seconds = {str(phase): float(value) for phase, value in line.get("seconds", {}).items()}
         if (wait := seconds.pop(WAIT, 0)) and (whole := sum(seconds.get(phase, 0) for phase in STEP_PHASES)):
             numbers["wait_share"] = wait / whole
+        if line.get("samples"):
+            self.samples[step] = [(str(each["prompt"]), str(each["text"])) for each in line["samples"]]
+            for old in list(self.samples)[1:-MOST_SAMPLINGS]:
+                del self.samples[old]
         by_rank = [layer for layer in line.get("tokens_per_rank", ()) if len(layer) > 1 and sum(layer)]
         if by_rank:
             numbers["busiest_rank"] = float(np.mean([max(layer) * len(layer) / sum(layer) for layer in by_rank]))

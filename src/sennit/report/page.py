@@ -25,6 +25,7 @@ def write_report(metrics: Path, options: Path, out: Path) -> list[str]:
             steps=max(history.series["loss"]),
             findings=findings,
             charts=draw(history),
+            samples=history.samples,
             options=options.read_text(encoding="utf-8-sig", errors="replace") if options.is_file() else None,
         )
         out.write_text(MARK + page, encoding="utf-8", errors="replace")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sennit.core.memory import host_memory
+from sennit.core.weights import DTYPES
 from sennit.core.world import World
 from sennit.errors import SennitError
 from sennit.model.origin import find_origins
@@ -22,18 +23,21 @@ from sennit.train.settings import Job
 log = logging.getLogger("sennit")
 
 
-def fit(job: Job, model: Any, micro_batch: int | None, world: World, has_images: bool = False) -> Job:
+def fit(job: Job, model: Any, micro_batch: int | None, world: World, has_images: bool, teacher: Any) -> Job:
     """The job with its layout settled. Rank 0 decides for all."""
     options = replace(Options(**job.options.keywords(world.device.type)), micro_batch=micro_batch)
     settings, choice = job.settings, dict[str, Any](micro_batch=micro_batch)
     optimizer: Any = settings.optimizer
     with world.together():
         if world.rank == 0:
-            task = workload_here(world, options, settings.memory, settings.batch, settings.seq_len)
-            task = replace(
-                task, host_memory=parse_bytes(settings.host_memory) if settings.host_memory else host_memory()
-            )
-            task = replace(task, has_images=has_images)
+            rows = settings.batch * (2 if job.data.objective == "dpo" else 1)
+            task = workload_here(world, options, settings.memory, rows, settings.seq_len)
+            on_host = parse_bytes(settings.host_memory) if settings.host_memory else host_memory()
+            task = replace(task, host_memory=on_host, has_images=has_images, generates=bool(settings.sample_prompts))
+            if teacher is not None:
+                # The plan knows one model. The teacher's weights are taken to be spread evenly.
+                size = sum(each.numel() for each in teacher.parameters()) * DTYPES[options.precision].itemsize
+                task = replace(task, memory=max(1, task.memory - size // world.size))
             origin, _ = next(iter(find_origins(model).values()))
             if settings.auto:
                 anatomy, ways = (

@@ -19,7 +19,7 @@ from sennit.files.checkpoint.folder import list_checkpoints
 # The ranks of a run that was killed a moment ago may take this long to go.
 LOCK_WAIT_SECONDS = 2.0
 HEADING = "# The options of this run, for `sennit train --config`.\n"
-PATHS = ("model", "data", "out", "cache_dir", "eval_data", "chat_template")
+PATHS = ("model", "data", "out", "cache_dir", "eval_data", "chat_template", "teacher", "sample_prompts")
 NOT_STORED = ("overwrite", "allow_changes")
 
 
@@ -34,13 +34,14 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / "tokenizer"
         self.options = path / "options.toml"
+        self.reference = path / "reference.safetensors"
         self.report = path / "report.html"
         self._scratch = path / ".scratch"
 
     def entries(self) -> list[Path]:
         """In the order in which to delete them. The options go last, because they mark the folder as a run's."""
-        entries = (self.checkpoints, self.model, self.metrics, self.tensorboard, self.tokenizer, self.options)
-        return [entry for entry in entries if os.path.lexists(entry)]
+        entries = (self.checkpoints, self.model, self.metrics, self.tensorboard, self.tokenizer, self.reference)
+        return [entry for entry in (*entries, self.options) if os.path.lexists(entry)]
 
     def can_resume(self) -> bool:
         return self.checkpoints.is_dir() and bool(list_checkpoints(self.checkpoints))
@@ -159,7 +160,7 @@ class RunFolder:
 
 def _from_anywhere(key: str, value: str) -> str:
     """The value of one of `PATHS`, as it must be written to mean the same in any working folder."""
-    path = os.path.expanduser(value) if key not in ("model", "out") else value
+    path = os.path.expanduser(value) if key not in ("model", "teacher", "out") else value
     if key in ("out", "cache_dir") or os.path.exists(path):
         return os.path.abspath(path)
     if key.endswith("data") and re.search(r"[*?[]", path):

@@ -13,6 +13,7 @@ from sennit.core.memory import peak_memory
 from sennit.core.phases import PHASES, WAIT
 from sennit.core.stopwatch import Stopwatch
 from sennit.core.world import World
+from sennit.engine.report import add_sums
 from sennit.errors import StorageError
 from sennit.model.flops import tflops_per_rank
 from sennit.train.metrics import Metrics
@@ -89,13 +90,13 @@ class Loop:
     def _take_step(self, step: int) -> dict[str, Any]:
         run, settings, place = self._run, self._settings, self._position.place
         with self._stopwatch.timing("data"):
-            batch = run.corpus.batch(place, settings.batch)
+            batch = run.batch(place)
         lr = learning_rate(step, run.start.steps, settings)
         set_rates(run.optimizer, lr, settings.weight_decay)
         started = time.perf_counter()
         report = run.engine.step(batch)
         seconds = time.perf_counter() - started
-        flops = run.flops.count(batch, report.tokens, report.tokens_per_expert)
+        flops = run.flops.count(batch, int((batch["labels"] != -100).sum()), report.tokens_per_expert)
         self._position = replace(self._position, step=step, place=place + settings.batch)
         self._heartbeat.progress()
         return {
@@ -112,22 +113,25 @@ class Loop:
             "dropped": report.dropped,
             "tokens_per_expert": report.tokens_per_expert,
             "tokens_per_rank": report.tokens_per_rank,
-        }
+        } | {name: total / report.tokens for name, total in report.sums.items()}
 
-    def _evaluate(self) -> dict[str, float]:
-        """The held-out metrics, or none if no data is held out."""
-        total, tokens = 0.0, 0
-        for batch in self._run.corpus.held_out_batches(self._settings.batch):
-            report = self._run.engine.evaluate(batch)
-            if report.tokens:
-                total, tokens = total + report.loss * report.tokens, tokens + report.tokens
+    def _evaluate(self) -> dict[str, Any]:
+        """The held-out metrics and the samples, if there are any."""
+        run, sums, count = self._run, list[dict[str, float]](), 0
+        for batch in run.held_out_batches():
+            if (report := run.engine.evaluate(batch)).tokens:
+                sums.append({"loss": report.loss * report.tokens, **report.sums})
+                count += report.tokens
             self._heartbeat.progress()
-        if not tokens:
-            return {}
-        loss = total / tokens
-        perplexity = math.inf if loss > 700 else math.exp(loss)
-        self._say(f"step {self._position.step}: held-out loss {loss:.3f}, perplexity {perplexity:,.2f}")
-        return {"held_out_loss": loss, "held_out_perplexity": perplexity}
+        means = {name: total / count for name, total in add_sums(sums).items()}
+        shown = [f"{name} {means[name]:.3f}" for name in ("loss", "margin", "accuracy") if name in means]
+        if means and run.job.data.objective == "sft":
+            means["perplexity"] = math.inf if means["loss"] > 700 else math.exp(means["loss"])
+            shown.append(f"perplexity {means['perplexity']:,.2f}")
+        if means:
+            self._say(f"step {self._position.step}: held-out {', '.join(shown)}")
+        samples = {"samples": run.sampler.sample(run.engine)} if run.sampler else {}
+        return {f"held_out_{name}": mean for name, mean in means.items()} | samples
 
     def _record(self, lines: list[dict[str, Any]], durable: bool) -> None:
         with self._world.together():
@@ -146,6 +150,8 @@ class Loop:
         metrics = Metrics(folder.metrics, run.start.step, folder.tensorboard if self._settings.tensorboard else None)
         self._cleanup.callback(metrics.close)
         folder.store_tokenizer(run.tokenizer, run.generation)
+        if run.reference:
+            run.reference.store(folder.reference)
         return metrics
 
     def _save(self, background: bool) -> None:

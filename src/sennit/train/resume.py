@@ -18,7 +18,7 @@ DEFAULT_STEPS = 100
 RECIPE = (
     *("batch", "seq_len", "lr", "warmup", "weight_decay", "trainable", "seed", "override", "clip"),
     *("balance", "balance_weight", "bias_rate", "z_weight", "lora_rank", "lora_alpha", "lora_targets", "add_token"),
-    *("quantize", "optimizer"),
+    *("quantize", "optimizer", "objective", "dpo_beta", "dpo_loss"),
 )
 SAMPLED_BYTES, SAMPLES = 4096, 64
 DATA_OPTIONS = (
@@ -45,7 +45,7 @@ class Position:
             raise StorageError(f"The checkpoint in {folder} was not saved by `sennit train`. Use another --out.")
         # What runs did before these options came: the tower trained, unless a pattern chose the weights.
         earlier = {"lora_targets": (), "add_token": (), "train_vision": not stored["identity"].get("trainable")}
-        earlier |= {"quantize": None, "optimizer": "adamw"}
+        earlier |= {"quantize": None, "optimizer": "adamw", "objective": "sft"}
         return cls(
             **{each.name: stored[each.name] for each in fields(cls)} | {"identity": earlier | stored["identity"]}
         )
@@ -75,6 +75,7 @@ def stored_targets(settings: Settings, stored: Position, description: dict[str, 
 def identify(job: Job, data_fingerprint: str, lenient: bool, train_vision: bool) -> dict[str, Any]:
     values = job.values() | {"override": parse_overrides(job.settings.override)}
     found = {"model": _identify_model(job.settings.model, job.settings.revision), "data": data_fingerprint}
+    found |= {"teacher": _identify_model(job.settings.teacher, None)} if job.settings.teacher else {}
     return {key: values[key] for key in RECIPE} | found | {"lenient": lenient, "train_vision": train_vision}
 
 
@@ -140,8 +141,8 @@ def starting_position(job: Job, identity: dict[str, Any], sequences: int, stored
 
 
 def _describe(key: str, stored: Position, identity: dict[str, Any]) -> str:
-    if key == "model":
-        return "another model"
+    if key in ("model", "teacher"):
+        return f"another {key}"
     if key == "data":
         return "other data, or read it with other options"
     return f"{key}={stored.identity[key]!r}, not {identity[key]!r}"

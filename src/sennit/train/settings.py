@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -62,6 +62,12 @@ class Settings:
     """The share of the steps in which the learning rate rises. A cosine decay follows."""
     weight_decay: float = 0.0
     """AdamW's decay of weight matrices. Biases and norms have none."""
+    dpo_beta: float = 0.1
+    """How closely DPO keeps to the model that the run starts from."""
+    dpo_loss: Literal["sigmoid", "ipo", "sigmoid-norm"] = "sigmoid"
+    """DPO's loss. The last two divide by each answer's length."""
+    teacher: str | None = None
+    """For --objective distill: a Hub name or a folder, of a model with the same vocabulary."""
     trainable: str | None = None
     """Train only the parameters whose names contain a match of this regular expression, and any adapters."""
     train_vision: bool | None = None
@@ -90,6 +96,10 @@ class Settings:
     """The type of the exported weights. The 16-bit types take half the space, but round small updates away."""
     eval_every: int | None = None
     """Steps between measurements of the held-out loss. It is always measured at the start and at the end."""
+    sample_prompts: Path | None = None
+    """A file with a prompt on each line. Their greedy answers go into the metrics at each evaluation."""
+    sample_tokens: int = 64
+    """The most tokens in such an answer."""
     save_every: int = 500
     """Steps between checkpoints. One is also saved at the end, and on SIGTERM or Ctrl-C."""
     keep: int = 2
@@ -108,7 +118,7 @@ class Settings:
     """Replace the run that the folder holds, rather than resume it."""
 
     def __post_init__(self) -> None:
-        for name in ("nproc", "steps", "eval_every", "batch", "save_every", "keep", "lora_rank"):
+        for name in ("nproc", "steps", "eval_every", "batch", "save_every", "keep", "lora_rank", "sample_tokens"):
             if (count := getattr(self, name)) is not None:
                 require_count(name, count)
         if self.epochs is not None:
@@ -134,6 +144,7 @@ class Settings:
         if self.seed >= 2**63:
             raise OptionError(f"seed={self.seed} must be below 2**63.")
         require_number("lr", self.lr)
+        require_number("dpo_beta", self.dpo_beta)
         require_number("weight_decay", self.weight_decay, allow_zero=True)
         if not 0 <= self.warmup <= 1:
             raise OptionError(f"warmup={self.warmup!r} must be a share of the steps, from 0 to 1, such as 0.1.")
@@ -194,10 +205,20 @@ class Job:
         for name in ("ep", "tp", "pp", "cp", "zero", "recompute", "cut") if self.settings.auto else ():
             if getattr(self.options, name) != getattr(TrainOptions, name):
                 raise OptionError(f"--auto chooses {name} itself. Leave out one of the two.")
+        settings, objective = self.settings, self.data.objective
+        if (objective == "distill") != bool(settings.teacher):
+            raise OptionError("--objective distill and --teacher MODEL go together. Give both, or neither.")
+        if objective != "dpo" and (settings.dpo_beta, settings.dpo_loss) != (Settings.dpo_beta, Settings.dpo_loss):
+            raise OptionError("--dpo-beta and --dpo-loss are for --objective dpo. Add that, or leave them out.")
+        if settings.sample_prompts and self.options.pp > 1:
+            raise OptionError(f"--sample-prompts cannot generate with pp={self.options.pp}. Leave out one of the two.")
+        if objective == "dpo" and self.options.rows_together % 2:
+            object.__setattr__(self, "options", replace(self.options, rows_together=2 * self.options.rows_together))
 
     def values(self) -> dict[str, Any]:
         return asdict(self.settings) | asdict(self.data) | asdict(self.options)
 
     def inputs(self) -> list[Path]:
-        names = self.settings.model, self.settings.data, *self.data.other_sources, self.data.chat_template
+        names = [self.settings.model, self.settings.data, *self.data.other_sources, self.data.chat_template]
+        names += [self.settings.teacher, self.settings.sample_prompts]
         return [Path(name) for name in names if name]

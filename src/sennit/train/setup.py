@@ -1,6 +1,8 @@
 """Gets a rank ready for its first step: checks the inputs, lays the model out and loads the newest checkpoint."""
 
+import itertools
 import logging
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from textwrap import indent
@@ -11,7 +13,7 @@ import transformers
 
 from sennit.core.layout import Layout
 from sennit.core.world import World
-from sennit.data.mix import Mix, prepare
+from sennit.data.mix import Batch, Mix, prepare
 from sennit.data.summary import marked, rows_of, summary
 from sennit.engine import parallelize
 from sennit.errors import OptionError
@@ -20,10 +22,12 @@ from sennit.files.opening import describe_files
 from sennit.model.flops import FlopCounter
 from sennit.model.origin import find_origins
 from sennit.model.towers import find_towers
+from sennit.objective.preference import PreferenceLoss, count_pairs
 from sennit.train.fitting import fit
 from sennit.train.folder import RunFolder
 from sennit.train.model import base_of, open_trainable_model, with_trainable_weights
 from sennit.train.optimizer import build_optimizer
+from sennit.train.reference import Reference
 from sennit.train.resume import (
     Position,
     identify,
@@ -32,8 +36,10 @@ from sennit.train.resume import (
     trains_vision,
     with_corrected_tokens,
 )
+from sennit.train.sampling import Sampler
 from sennit.train.settings import Job
-from sennit.train.target import open_target
+from sennit.train.target import can_pack, open_target
+from sennit.train.teacher import lay_out_teacher, open_teacher
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,24 @@ class Run:
     flops: FlopCounter
     generation: Any
     """The generation config, if the run has changed it."""
+    reference: Reference | None
+    sampler: Sampler | None
+
+    def batch(self, place: int) -> Batch:
+        rows = self.job.settings.batch
+        return (
+            self.reference.batch_of(self.corpus.in_stream(place, rows))
+            if self.reference
+            else self.corpus.batch(place, rows)
+        )
+
+    def held_out_batches(self) -> Iterator[Batch]:
+        rows = self.job.settings.batch
+        return (
+            map(self.reference.batch_of, self.corpus.held_out(rows))
+            if self.reference
+            else self.corpus.held_out_batches(rows)
+        )
 
 
 def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
@@ -86,8 +110,12 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
             lenient=bool(stored and stored.is_lenient),
         )
         model = with_trainable_weights(model, settings, train_vision, targets)
+        teacher = open_teacher(settings, target.tokenizer) if settings.teacher else None
+        if teacher is not None and not can_pack(base_of(teacher)):
+            target = replace(target, separates_documents=False)
         corpus = prepare(settings.data, target, job.data, settings.seed)
-        if settings.eval_every and not corpus.has_held_out:
+        sampler = Sampler(settings.sample_prompts, corpus, settings.sample_tokens) if settings.sample_prompts else None
+        if settings.eval_every and not (corpus.has_held_out or sampler):
             raise OptionError(
                 f"eval_every={settings.eval_every} has nothing to measure. Add --held-out or --eval-data."
             )
@@ -103,21 +131,37 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
             print(f"This run has already finished, at step {start.step}. The model is in {folder.model}.", flush=True)
         return None
 
-    job = fit(job, model, start.micro_batch, world, has_images=corpus.target.processor is not None)
+    job = fit(job, model, start.micro_batch, world, corpus.target.processor is not None, teacher)
     settings, start = job.settings, replace(start, identity=start.identity | {"optimizer": job.settings.optimizer})
     start, keywords = replace(start, micro_batch=job.options.micro_batch), job.options.keywords(world.device.type)
     if leads:
         print(_summary(model, corpus, start.steps, settings.batch, world, keywords), flush=True)
     optimizer, flops = build_optimizer(model, settings), FlopCounter(model)
+    if teacher is not None:
+        keywords["teacher"] = lay_out_teacher(teacher, keywords)
+    if is_dpo := job.data.objective == "dpo":
+        keywords |= {"token_loss_fn": PreferenceLoss(settings.dpo_beta, settings.dpo_loss), "count_fn": count_pairs}
+        # Dropout would make the model differ from its reference before it has learned anything.
+        model.eval()
     # The engine takes the seed of its dropout as it is made.
     torch.manual_seed(settings.seed)
     engine = parallelize(model, optimizer, **keywords)
+    reference = (
+        Reference(corpus, f"{identity['model']} {identity['override']} {identity['quantize']}") if is_dpo else None
+    )
+    if reference:
+        if stored:
+            reference.load(folder.reference, world)
+        ahead = corpus.in_stream(start.place, max(0, start.steps - start.step) * settings.batch)
+        reference.complete(engine, itertools.chain(ahead, *corpus.held_out(settings.batch)), settings.batch)
     if checkpoint and stored:
         engine.load(checkpoint, optimizer=settings.optimizer == stored.identity["optimizer"])
         if leads:
             stretched = f" The schedule had {stored.steps} steps, and now spans {start.steps}."
             print(f"Resuming after step {start.step}.{stretched * (stored.steps != start.steps)}", flush=True)
-    return Run(job, world, folder, target.tokenizer, corpus, optimizer, engine, start, flops, generation)
+    return Run(
+        job, world, folder, target.tokenizer, corpus, optimizer, engine, start, flops, generation, reference, sampler
+    )
 
 
 def _stopping_at(new: list[int], generation: Any, known: tuple[int, ...]) -> Any:

@@ -38,7 +38,7 @@ def open_target(
         with_tokenizer = with_tokenizer if adapter.has_tokenizer else name
     revision = origin.commit if origin and origin.commit and origin.opened_from.name == name else revision
     tokenizer, stops = (
-        _open_tokenizer(with_tokenizer, revision, trust_remote_code, template),
+        open_tokenizer(with_tokenizer, revision, trust_remote_code, template),
         model.generation_config.eos_token_id,
     )
     if new_tokens:
@@ -64,7 +64,7 @@ def can_pack(model: Any, lenient: bool = False) -> bool:
     return model.config._attn_implementation in ON_THE_CPU and bool(separates_documents(model))
 
 
-def _open_tokenizer(name: str, revision: str | None, trust_remote_code: bool, template: Path | None) -> Any:
+def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool, template: Path | None) -> Any:
     advice = "Save the model's tokenizer beside its config, with tokenizer.save_pretrained."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)

@@ -53,10 +53,16 @@ class Alone:
         own = [module.experts for module in model.modules() if getattr(module, "router", None) in self._own_routers]
         self._layers = {path: each for path, each in model.named_modules() if each in own or hasattr(each, "has_gate")}
         self._load: dict[str, Tensor] = {}
-        self._shifts: bool | None = None
+        self._token_loss_fn = hooks.get("token_loss_fn")
+        self._shifts: bool | None = True if self._token_loss_fn else None
 
     def summed_loss(self, batch: Batch) -> Tensor:
         batch = self._on_device(batch)
+        if self._token_loss_fn:
+            output = self._call({key: value for key, value in batch.items() if key != "labels"})
+            logits = getattr(output, "logits", output)[:, :-1].float().mT
+            log_probs = -nn.functional.cross_entropy(logits, batch["labels"][:, 1:], reduction="none")
+            return _mean_loss(self._token_loss_fn(nn.functional.pad(log_probs, (1, 0)), batch))
         if self._loss_fn:
             return self._loss_fn(self._call(batch), batch).float().reshape(())
         # A mean over no labels is NaN, so such rows get some, at weight zero.
@@ -71,7 +77,7 @@ class Alone:
         options, batch = self._options, self._on_device(batch)
         weights = self._term_weights(batch)
         has_capacity = any(router.options.capacity_factor is not None for router in self._own_routers)
-        size = options.micro_batch or (1 if "aux_loss" in weights or has_capacity else rows_in_pass)
+        size = options.micro_batch or (options.rows_together if "aux_loss" in weights or has_capacity else rows_in_pass)
         count, numbers = self._count(batch) or 1, dict.fromkeys(["loss", *weights], 0.0)
         for micro in _cut(batch, size):
             with self._watching(logits=options.balance == "layer" or options.z_weight > 0) as seen:

@@ -29,7 +29,7 @@ from sennit.verification.compare import Trial, run_trial
 from sennit.verification.samples import ragged_batch, stock_model, unpacked_model
 from sennit.verification.verdict import Verdict
 
-HOOKS = ("loss_fn", "count_fn", "tp_plan", "example")
+HOOKS = ("loss_fn", "token_loss_fn", "count_fn", "tp_plan", "example")
 
 
 def verify(
@@ -84,7 +84,7 @@ def verify(
             text = config.get_text_config()
             what = f"{config.model_type}, shrunk to {text.num_hidden_layers} layers of width {text.hidden_size}"
             make_model = make_unmodified = partial(seeded_model, config, trust_remote_code)
-        rows = 2 * layout.dp * (settings.micro_batch or 1) + 1
+        rows = 2 * layout.dp * (settings.micro_batch or settings.rows_together) + settings.rows_together
         batches = batches or [ragged_batch(rows, 11, config.get_text_config().vocab_size)]
     degrees = ", ".join(f"{name}={getattr(settings, name)}" for name in ("ep", "tp", "pp", "zero"))
     degrees += f", cp={settings.cp}" * (settings.cp > 1)
@@ -105,7 +105,11 @@ def _run_checks(trial: Trial, nproc: int, gpus: int) -> Verdict:
     for prefix, ranks, options, on_cpu in places:
         exact = replace(options, precision="fp32", kernels="torch")
         # With one row in a pass, gradients add up over several, as they do in a real run.
-        rounded = [] if options.precision == "fp32" else [replace(options, micro_batch=options.micro_batch or 1)]
+        rounded = (
+            []
+            if options.precision == "fp32"
+            else [replace(options, micro_batch=options.micro_batch or options.rows_together)]
+        )
         for settings in (exact, *rounded):
             part = run_ranks(run_trial, ranks, replace(trial, options=settings), preload=(__name__,), on_cpu=on_cpu)[0]
             rows = (*whole.rows, *(replace(row, quantity=prefix + row.quantity) for row in part.rows))

@@ -73,7 +73,7 @@ def run_trial(trial: Trial) -> Verdict:
             alone.model.eval()
     model = trial.prepare(trial.make_model())
     engine = parallelize(model, sgd(model), **trial.hooks, **vars(trial.options))
-    steps = steps_of(trial.batches, bool(find_experts(model)))
+    steps = steps_of(trial.batches, bool(find_experts(model)), trial.options.rows_together)
     if precision == "fp32":
         verdict = Verdict(trial.subject, summarise(_exact_rows(engine, alone, steps, world)))
     else:

@@ -34,11 +34,11 @@ class Case:
     forces_routing: bool = False
 
 
-def steps_of(batches: Sequence[Batch], has_experts: bool) -> list[Case]:
+def steps_of(batches: Sequence[Batch], has_experts: bool, together: int = 1) -> list[Case]:
     """Each batch, then fewer rows than ranks, then all tokens on the same few experts."""
     steps = [Case(f"batch {number}", batch) for number, batch in enumerate(batches, start=1)]
     forced = Case("forced routing" if has_experts else "batch 1 again", batches[0], forces_routing=True)
-    return [*steps, Case("one row", take_rows(batches[0], 0, 1)), forced]
+    return [*steps, Case("one row", take_rows(batches[0], 0, together)), forced]
 
 
 def ragged_batch(rows: int, length: int, vocabulary: int) -> Batch:

@@ -42,6 +42,10 @@ class ContextParallel:
                 return None
         return Documents.of(inputs, self.group)
 
+    @property
+    def may_mix_padding(self) -> bool:
+        return bool(self._plan.findings.mixers or self._plan.findings.cannot_pack)
+
     def running(self, documents: Documents | None) -> AbstractContextManager[None]:
         return self._runner.running(documents) if documents else nullcontext()
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sennit.core.torch_private import tree_map_only, without_subclass_overrides, wrapper_subclass
-from sennit.kernels.loss import LogitTransform, labelled_rows
+from sennit.kernels.loss import LogitTransform, labelled_rows, take_rows
 from sennit.parallel.tensor.vocabulary import VocabParallel
 
 PROPERTIES = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")}
@@ -157,7 +157,8 @@ def _fused_loss(func: Callable[..., Any], logits: LazyLogits, args: Any, kwargs:
     if not (is_plain and are_ids and kwargs["reduction"] in ("mean", "sum")):
         return None
     ignored = kwargs["ignore_index"]
-    hidden, kept = labelled_rows(head.hidden, labels, ignored, head.most_labels if ignored == -100 else None)
+    rows = labelled_rows(labels, ignored, head.most_labels if ignored == -100 else None)
+    hidden, kept = take_rows(head.hidden, rows), labels[rows]
     loss = head.split.summed_loss(hidden, head.weight, head.bias, kept, ignored, head.transform)
     if kwargs["reduction"] == "mean":
         count = (labels != ignored).sum()

@@ -1,0 +1,69 @@
+"""Losses that the engine itself takes from a model's logits. While those are lazy, they never exist whole."""
+
+from dataclasses import astuple, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sennit.core.collectives import copy_to
+from sennit.errors import ModelError
+from sennit.kernels.loss import labelled_rows, take_rows
+from sennit.kernels.token_losses import Head, Labels, Teacher, divergences
+from sennit.objective.task import IGNORED
+from sennit.parallel.tensor.logits import HeadInputs, LazyLogits
+
+Logits = HeadInputs | Tensor
+"""[tokens, vocabulary], or what they would be computed from."""
+
+
+def lazily(logits: Tensor, labels: Tensor) -> Logits:
+    """Takes [rows, length, vocabulary]."""
+    if logits.shape[:-1] != labels.shape:
+        raise ModelError(f"The model's first output is {list(logits.shape)}. It must be logits for each token.")
+    logits = logits.flatten(0, 1)
+    return logits.head if isinstance(logits, LazyLogits) and logits.whole is None else logits
+
+
+def lasting(logits: Logits, weights: dict[str, Tensor] | None) -> Logits:
+    """For use after the pass. With `weights`, ZeRO is about to free the head, and one copy serves all passes."""
+    if isinstance(logits, Tensor) or weights is None:
+        return logits
+    for name in ("weight", "bias"):
+        if name not in weights and (weight := getattr(logits, name)) is not None:
+            weights[name] = weight.detach().clone()
+    return replace(logits, **weights)  # type: ignore[arg-type]
+
+
+def token_losses(logits: Logits, labels: Tensor, teacher: Logits | None = None) -> Tensor:
+    """Like `labels`, in fp32: the cross-entropy, or the KL divergence from the teacher. 0 where there is no label."""
+    flat = labels.flatten()
+    is_fused = isinstance(logits, HeadInputs) and (
+        teacher is None or (isinstance(teacher, HeadInputs) and teacher.split == logits.split)
+    )
+    if is_fused:
+        losses = _fused(logits, flat, teacher)  # type: ignore[arg-type]
+    elif teacher is None:
+        losses = F.cross_entropy(_whole(logits), flat, reduction="none")
+    else:
+        ours, theirs = (_whole(each).log_softmax(dim=1) for each in (logits, teacher))
+        losses = F.kl_div(ours, theirs, reduction="none", log_target=True).sum(dim=1)
+    return losses.masked_fill(flat == IGNORED, 0).view_as(labels)
+
+
+def _fused(logits: HeadInputs, labels: Tensor, teacher: HeadInputs | None) -> Tensor:
+    rows, shard = labelled_rows(labels, IGNORED, logits.most_labels), logits.split.vocab_shard
+
+    def head(of: HeadInputs) -> Head:
+        return Head(copy_to(of.split.group, take_rows(of.hidden, rows)), of.weight, of.bias, of.transform)
+
+    target = Labels(labels[rows].clamp(min=0), shard) if teacher is None else Teacher(head(teacher), shard)
+    losses = divergences(head(logits), target)
+    return losses if isinstance(rows, slice) else losses.new_zeros(len(labels)).index_copy(0, rows, losses)
+
+
+def _whole(logits: Logits) -> Tensor:
+    if isinstance(logits, Tensor):
+        return logits.float()
+    plain, (scale, softcap) = logits.split.logits(logits.hidden, logits.weight, logits.bias), astuple(logits.transform)
+    return plain.float() * scale if softcap is None else torch.tanh(plain.float() * scale) * softcap
