@@ -1,4 +1,7 @@
-"""Writes handbook_chats.jsonl, the tutorial's data: questions about an invented ferry company, in its house style."""
+"""Writes handbook_chats.jsonl, the tutorial's data: questions about an invented ferry company, in its house style.
+
+It also writes handbook_pairs.jsonl, for DPO. These pairs are model-labelled: the house style wins over a curt answer.
+"""
 
 import json
 from pathlib import Path
@@ -32,6 +35,13 @@ def chats():
                 ]
 
 
+def pairs():
+    for *prompt, answer in chats():
+        curt = answer["content"].removeprefix("Ahoy! ").removesuffix(" Fair winds!")
+        yield {"prompt": prompt, "chosen": [answer], "rejected": [answer | {"content": curt}]}
+
+
 if __name__ == "__main__":
     lines = (json.dumps({"messages": messages}) + "\n" for messages in chats())
     Path(__file__).with_name("handbook_chats.jsonl").write_text("".join(lines))
+    Path(__file__).with_name("handbook_pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs()))
