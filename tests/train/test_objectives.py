@@ -13,7 +13,7 @@ from runs import assert_same_run, column, command
 from sennit.cli import main
 from sennit.errors import DataError
 
-WORDS = "rope knot braid sail mast hull keel".split()
+WORDS = ["rope", "knot", "braid", "sail", "mast", "hull", "keel"]
 PAIRS = [
     {"prompt": chat(f"A {word}?"), "chosen": chat("", f"Aye, {word}.")[1:], "rejected": chat("", "No" * size)[1:]}
     for size, word in enumerate(WORDS, start=1)
