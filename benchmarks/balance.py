@@ -50,7 +50,7 @@ def with_selection_bias(demo: Qwen3MoeConfig) -> Glm4MoeConfig:
 def train(config: PreTrainedConfig, corpus: Mix, **options: Any) -> tuple[float, float]:
     """The loss, and the busiest expert's tokens over the mean expert's. Both are means over the last steps."""
     model = sennit.open_model(config, seed=SETTINGS.seed)
-    optimizer = build_optimizer(model, SETTINGS)
+    optimizer = build_optimizer(model, SETTINGS, "fp32")
     engine = sennit.parallelize(model, optimizer, micro_batch=BATCH // 2, clip=1.0, **options)
     reports = []
     for step in range(STEPS):
@@ -70,7 +70,7 @@ def main(folder: Path) -> int:
     target = Target(tokenizer, SEQ_LEN, demo.vocab_size, separates_documents=True)
     corpus = prepare(str(text), target, DataOptions(cache_dir=folder / "cache"), SETTINGS.seed)
     families = [
-        ("Qwen3-MoE", demo, [{"balance": "model"}, {"balance": "layer"}]),
+        ("Qwen3-MoE", demo, [{"balance": "model"}, {"balance": "layer"}, {"balance": "global"}]),
         ("GLM-4-MoE", with_selection_bias(demo), [{"balance": "bias"}, {"balance": "bias", "bias_rate": 0.01}]),
     ]
     print("| family | options | loss | busiest expert, times the mean |\n|---|---|---|---|")

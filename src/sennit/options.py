@@ -50,10 +50,10 @@ class Options:
     """The number of layers in each stage. By default as even as can be."""
     order: tuple[str, ...] = AXES
     """The axes of the grid of ranks. Neighbouring ranks differ in the last."""
-    balance: Literal["model", "layer", "bias", "none"] = "model"
+    balance: Literal["model", "layer", "global", "bias", "none"] = "model"
     """How to keep the experts' load even."""
     balance_weight: float | None = None
-    """Weight of the balance term. By default the model config's, or 0.01 for "layer" if that has none."""
+    """Weight of the balance term. By default the model config's, or 0.01 for "layer" and "global" if that has none."""
     bias_rate: float = 1e-3
     """How far balance="bias" moves a selection bias in a step."""
     z_weight: float = 0.0
@@ -141,6 +141,11 @@ def require_number(name: str, value: object, allow_zero: bool = False) -> None:
     is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
     if not is_number or value < 0 or (value == 0 and not allow_zero):  # type: ignore[operator]
         raise OptionError(f"{name}={value!r} must be a number {'of 0 or more' if allow_zero else 'above 0'}.")
+
+
+def require_fraction(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
+        raise OptionError(f"{name}={value!r} must be a number from 0 to below 1, such as 0.9.")
 
 
 def one_of(values: Iterable[object]) -> str:

@@ -240,8 +240,8 @@ def on_matrices(name, model):
 
 
 def whole_or_refused(name):
-    for make_model, options in [(OwnModel, {"zero": 1}), (partial(tiny_model, "mixtral"), {"zero": 0, "ep": 2})]:
-        with pytest.raises(ModelError, match=f"{name} does not treat each element alone.*zero=0"):
+    for make_model, options in [(OwnModel, {"zero": 1}), (partial(tiny_model, "mixtral"), {"zero": 0, "tp": 2})]:
+        with pytest.raises(ModelError, match=f"{name} does not treat each element alone.*cuts .*weight.*zero=0"):
             with_engine(make_model, partial(on_matrices, name), [], options)
     return with_engine(matrices_only, partial(on_matrices, name), own_batches(), {"zero": 0})
 
@@ -257,6 +257,30 @@ def matrices_only():
 def test_other_optimizers_are_exact_or_refused_by_name(name):
     expected = in_one_process(matrices_only, partial(on_matrices, name), own_batches(), run=own_backward)
     reference.assert_equal_steps(on_ranks(whole_or_refused, 2, name)[1], expected)
+
+
+class PartlyNormalised(torch.optim.Optimizer):
+    """A user's own optimizer, which needs whole weights in only one of its groups."""
+
+    def __init__(self, model):
+        super().__init__([each for name, each in model.named_parameters() if "q_proj" in name], {"lr": 0.1})
+        rest = [each for name, each in model.named_parameters() if "q_proj" not in name]
+        self.add_param_group({"params": rest, "is_plain": True})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter -= group["lr"] * parameter.grad / (1 if "is_plain" in group else parameter.grad.norm())
+
+
+def test_an_optimizer_is_refused_only_for_the_weights_that_are_cut():
+    arguments = partial(tiny_model, "mixtral"), PartlyNormalised, awkward_batches()
+    reference.assert_equal_steps(
+        on_ranks(with_engine, 2, *arguments, {"zero": 0, "ep": 2})[0], in_one_process(*arguments)
+    )
+    with pytest.raises(ModelError, match="cuts model.layers.0.self_attn.q_proj.weight"):
+        on_ranks(with_engine, 2, *arguments, {"zero": 1, "ep": 2})
 
 
 def two_engines():

@@ -54,7 +54,7 @@ def test_greedy_samples_are_stock_and_drawn_ones_do_not_follow_the_layout(make, 
     assert len(set(map(len, drawn.tokens))) > 1 and drawn.batch["routed_experts"][:, 0].min() >= 0
     for log_probs in scored:
         torch.testing.assert_close(drawn.log_probs, log_probs, rtol=1e-4, atol=1e-4)
-    assert loss == pytest.approx(-drawn.log_probs.sum() / sum(map(len, drawn.tokens)), rel=1e-4)
+    assert loss == pytest.approx(-drawn.log_probs.sum().item() / sum(map(len, drawn.tokens)), rel=1e-4)
 
 
 def test_samples_follow_the_models_distribution():

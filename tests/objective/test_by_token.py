@@ -88,7 +88,8 @@ def assert_equal(make, ranks, options, stand_in=False, bounds=()):
     expected = stock_outputs(make(), BATCHES[0])[1].detach()
     reference.assert_equal_tensors({"": log_probs}, {"": expected}, *bounds)
     margins = 0.5 * (expected.sum(1) - BATCHES[0]["reference_log_probs"]).view(-1, 2).diff().neg()
-    assert bounds or (sums["margin"], sums["accuracy"]) == pytest.approx((margins.sum(), (margins > 0).sum()), abs=1e-3)
+    totals = margins.sum().item(), (margins > 0).sum().item()
+    assert bounds or (sums["margin"], sums["accuracy"]) == pytest.approx(totals, abs=1e-3)
     for got, teacher in zip(steps, (None, make_teacher()), strict=True):
         alone = reference.train(model := make(), reference.sgd(model), BATCHES, run=backward, teacher=teacher)
         reference.assert_equal_steps(got[: 1 if bounds else None], alone[: 1 if bounds else None], *bounds)

@@ -2,11 +2,10 @@
 
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
+from drawn_layouts import layouts
 from families import DENSE, MOE, deep
 from parity import SCHEDULES, assert_parity
-from sennit.core.layout import divisors
 
 
 @pytest.mark.parametrize(("number", "family"), list(enumerate([*MOE, *DENSE])))
@@ -15,24 +14,6 @@ def test_on_eight_ranks(number, family):
     options = {"schedule": SCHEDULES[number % 4], "zero": number // 2 % 4, "recompute": number % 3 == 0}
     model = deep(family, 4 if options["schedule"] == "interleaved" else 2, tie_word_embeddings=number % 2 == 0)
     assert_parity(model, 8, ep=4 if family in MOE else 1, tp=2, pp=2, clip=0.5, **options)
-
-
-@st.composite
-def layouts(draw):
-    pp, tp, dp = draw(st.sampled_from([(2, 2, 1), (2, 1, 2), (1, 2, 2), (3, 2, 1), (2, 1, 3), (1, 2, 3), (3, 1, 2)]))
-    family = draw(st.sampled_from(list(MOE)))
-    options = {
-        "pp": pp,
-        "tp": tp,
-        "ep": draw(st.sampled_from(divisors(dp * tp))),
-        "zero": draw(st.integers(0, 3)),
-        "schedule": draw(st.sampled_from(SCHEDULES)),
-        "order": draw(st.permutations(["pp", "dp", "tp"])),
-        "recompute": draw(st.booleans()),
-        "micro_batch": draw(st.sampled_from([None, 2])),
-    }
-    layers = pp * (2 if options["schedule"] == "interleaved" else 1) + 1
-    return deep(family, layers, tie_word_embeddings=draw(st.booleans())), pp * tp * dp, options
 
 
 def assert_layout_equal(drawn):

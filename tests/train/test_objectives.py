@@ -72,6 +72,7 @@ def test_five_steps_equal_trls(inputs, loss):
 
     settings = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
     settings |= {"max_steps": 5, "learning_rate": 1e-3, "lr_scheduler_type": "cosine", "per_device_train_batch_size": 7}
+    settings |= {"router_aux_loss_coef": 0.0}  # TRL adds a balance term even where the config turns it off.
     config = trl.DPOConfig(
         inputs / "trl", loss_type=loss.replace("-", "_"), logging_steps=1, save_strategy="no", **settings
     )
@@ -92,7 +93,7 @@ def test_a_preference_run_keeps_its_reference_and_reports_margins_and_samples(in
     flags = [*DPO, "--held-out", "2", "--warmup", "0", "--sample-prompts", str(prompts), "--sample-tokens", "3"]
     line = command(inputs, out := inputs / "run", *flags, "--save-every", "3", data="pairs.jsonl")
     assert main(line) == 0 and "for 7 pairs" in capsys.readouterr().out
-    assert column(out, "loss")[0] == pytest.approx(torch.tensor(2).log(), abs=1e-5)
+    assert column(out, "loss")[0] == pytest.approx(torch.tensor(2).log().item(), abs=1e-5)
     assert column(out, "held_out_accuracy")[-1] == 1 and column(out, "held_out_margin")[-1] > 0.1
     assert [[each["prompt"] for each in some] for some in column(out, "samples")] == [["A <b>knot</b>?", "A sail?"]] * 2
 

@@ -1,9 +1,10 @@
 """Finds which columns hold what, and turns a row into an example."""
 
-import os
+import operator
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -142,7 +143,8 @@ def _pair(
         return None
     is_plain = prompt is None and not are_chats
     # Many sets have the prompt in a column, and again at the start of both chats.
-    shared: Any = os.path.commonprefix(answers if are_chats else [as_text(each, where) for each in answers])
+    first, second = answers if are_chats else [as_text(each, where) for each in answers]
+    shared: Any = first[: sum(takewhile(bool, map(operator.eq, first, second)))]
     if prompt is None or (are_chats and shared and not _holds_messages(prompt)):
         prompt = re.sub(r"\s+\S*\Z", "", shared) if is_plain else shared
         answers = [each[len(prompt) :] for each in answers]

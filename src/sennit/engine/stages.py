@@ -13,6 +13,7 @@ from torch import nn
 from sennit.core.groups import Groups
 from sennit.core.layout import Layout
 from sennit.core.memory import host_memory
+from sennit.core.region import Region
 from sennit.core.weights import Weight
 from sennit.core.world import World
 from sennit.engine.engine import Engine
@@ -38,7 +39,7 @@ from sennit.optim import LeanAdamW
 from sennit.options import Options
 from sennit.parallel.apply import Parallel
 from sennit.parallel.plan import Plans
-from sennit.parallel.zero.optimizer import check_optimizer, rebind
+from sennit.parallel.zero.optimizer import check_cut_weights, check_optimizer, check_reshaped_weights, rebind
 from sennit.parallel.zero.plan import host_bytes
 
 log = logging.getLogger("sennit")
@@ -71,7 +72,7 @@ def parallelize(
         model.requires_grad_(False)
     layout, blueprint = Layout.of(World.expected_size(), settings), Blueprint(model, settings)
     optimizer = torch.optim.SGD([{"params": []}]) if optimizer is None else optimizer
-    _check(blueprint, optimizer, layout, settings, is_frozen)
+    _check(blueprint, optimizer, layout, is_frozen)
     if teacher is not None:
         _check_teacher(teacher, blueprint, layout)
     task = Task(blueprint.model, loss_fn, count_fn, token_loss_fn, teacher is not None)
@@ -90,8 +91,7 @@ def parallelize(
     world = World.join()
     seed = _agree(world, settings, blueprint.weights)
     _check_on_ranks(world, settings, balancing)
-    if settings.offload:
-        _require_host_memory(plans, blueprint, Groups(layout, world.rank), world)
+    _check_shards(plans, blueprint, optimizer, Groups(layout, world.rank), world)
 
     # Apply. From here on the model and the optimizer change.
     vars(blueprint.model)[LAID_OUT] = True
@@ -102,7 +102,7 @@ def parallelize(
     # Load.
     loader.fill(world, parallel.experts.built_here, seed)
     parallel.storage.refresh()
-    rebind(optimizer, blueprint.by_tensor)
+    rebind(optimizer, blueprint.by_tensor, world)
     blueprint.release_originals()
     objective = Objective(task, balancing, RouterReplay(blueprint.model, blueprint.skeleton), settings, parallel)
     base = Base(loader.frozen_from_files(), world)
@@ -114,13 +114,12 @@ def parallelize(
     return Engine(step, base)
 
 
-def _check(
-    blueprint: Blueprint, optimizer: torch.optim.Optimizer, layout: Layout, settings: Options, is_frozen: bool
-) -> None:
+def _check(blueprint: Blueprint, optimizer: torch.optim.Optimizer, layout: Layout, is_frozen: bool) -> None:
     check_model(blueprint.model, blueprint.weights, layout.ranks, trains=not is_frozen)
-    is_split = settings.ep * settings.tp > 1 or (layout.size("dp_cp") > 1 and settings.zero > 0)
-    is_reshaped = any(old.shape != new.shape for old, (new, _) in blueprint.adoption.replaced.items())
-    check_optimizer(optimizer, set(blueprint.adoption.given.parameters()), is_split or is_reshaped)
+    check_optimizer(optimizer, set(blueprint.adoption.given.parameters()))
+    replaced = blueprint.adoption.replaced.items()
+    names = {old: blueprint.by_tensor[new].name for old, (new, _) in replaced if old.shape != new.shape}
+    check_reshaped_weights(optimizer, names)
 
 
 def _check_teacher(teacher: Engine, student: Blueprint, layout: Layout) -> None:
@@ -163,10 +162,22 @@ def _check_on_ranks(world: World, settings: Options, balancing: Balancing) -> No
         log.warning("rebalance_every has no effect: with ep=1 every rank has all experts.")
 
 
-def _require_host_memory(plans: Plans, blueprint: Blueprint, groups: Groups, world: World) -> None:
-    weights = [replace(weight, summed_over=[]) for weight in blueprint.weights]
-    plans.shard(weights, groups)
-    mine = socket.gethostname(), sum(host_bytes(weight, blueprint.dtype) for weight in weights), host_memory()
+def _check_shards(
+    plans: Plans, blueprint: Blueprint, optimizer: torch.optim.Optimizer, groups: Groups, world: World
+) -> None:
+    """Tries the plans on copies of the records, to see what this rank will hold."""
+    shards = [replace(weight, summed_over=[]) for weight in blueprint.weights]
+    plans.shard(shards, groups)
+    cut = {shard.installed: shard.name for shard in shards if shard.held and shard.region != Region.whole(shard.shape)}
+    cut |= {old: cut[new] for old, (new, _) in blueprint.adoption.replaced.items() if new in cut}
+    with world.together():
+        check_cut_weights(optimizer, cut)
+    if plans.zero.offload:
+        _require_host_memory(sum(host_bytes(shard, blueprint.dtype) for shard in shards), world)
+
+
+def _require_host_memory(size: int, world: World) -> None:
+    mine = socket.gethostname(), size, host_memory()
     ranks = world.gather_objects(mine)
     for machine, _, present in ranks:
         if (needed := sum(size for its_machine, size, _ in ranks if its_machine == machine)) > present:

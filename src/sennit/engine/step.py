@@ -8,7 +8,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -90,9 +90,32 @@ class Step:
 
     def run_passes(self, tally: Tally, loss_scale: float | None = None) -> None:
         """With a `loss_scale`, also runs backward."""
-        micro_batches, pipeline = tally.share.micro_batches, self.parallel.pipeline
         if self.teacher and tally.wanted is Wanted.LOSS:
             tally.taught = self.teacher.teach(tally.share)
+        if self.objective.balancing.is_global and tally.wanted is Wanted.LOSS:
+            self._count_ahead(tally)
+        self._run(tally.share.micro_batches, tally, loss_scale)
+
+    def _count_ahead(self, tally: Tally) -> None:
+        """A global balance term needs the whole batch's counts before the first backward, so passes run ahead for them.
+
+        Outside a pipeline all ranks finish their first forward together, and that one counts for itself.
+        """
+        ahead, pipeline = replace(self.objective.new_tally(tally.share), taught=tally.taught), self.parallel.pipeline
+        with self.without_gradients(evaluating=False):
+            self._run(tally.share.micro_batches[0 if pipeline else 1 :], ahead, None)
+
+        @cache
+        def batch_counts() -> Sequence[Tensor]:
+            mine = (ahead.counts + tally.counts) * (self.groups.along("tp").index == 0)
+            return self.world.everyone.all_reduce(mine).split(self.objective.watch.sizes)
+
+        tally.batch_counts = batch_counts
+        if pipeline:
+            batch_counts()
+
+    def _run(self, micro_batches: list[MicroBatch], tally: Tally, loss_scale: float | None) -> None:
+        pipeline = self.parallel.pipeline
         if pipeline is None or not micro_batches:
             for micro in micro_batches:
                 loss = self.forward(self._hold(micro, tally), tally, lambda sums, loss_of: loss_of(sums))
@@ -125,7 +148,7 @@ class Step:
         task, context = self.objective.task, self.parallel.context
         reads_output = tally.wanted is Wanted.OUTPUTS or (tally.wanted is Wanted.LOSS and task.reads_output)
         is_own = tally.wanted is Wanted.LOSS and task.uses_own_loss and context.group.size == 1
-        tokens = task.for_model(micro.inputs)
+        tokens: Batch = task.for_model(micro.inputs)
         # transformers' own checkpointing, if turned on since, would run a block again without knowing of the padding.
         may_skip = (
             not reads_output
@@ -154,6 +177,7 @@ class Step:
         def then(output: Any, routing: Routing) -> Any:
             if not micro.is_filler:
                 objective.watch.add_counts(routing, tally.counts)
+            routing.batch_counts = tally.batch_counts()
             if held.reads_output and tally.wanted is Wanted.LOSS:
                 objective.show_router_logits(output, routing)
             task_loss = partial(objective.task_loss, held, tally, output, tokens, count)

@@ -40,7 +40,8 @@ class FileForm:
 
     def tensors(self, values: Mapping[Weight, torch.Tensor]) -> dict[str, torch.Tensor]:
         is_stock = isinstance(self.skeleton, PreTrainedModel)
-        tied, plain, converted = self.skeleton.all_tied_weights_keys if is_stock else {}, {}, dict[str, torch.Tensor]()
+        tied = self.skeleton.all_tied_weights_keys if is_stock else {}
+        plain, converted = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
         for weight, value in values.items():
             known = [self._conversions[name] for name in weight.names if name in self._conversions]
             if known and all(each.converter is None for each in known):

@@ -117,10 +117,10 @@ def _has_varlen_kernel(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
 def _varlen(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], pattern: Pattern) -> Tensor:
     """Flash attention for variable lengths. torch 2.11's takes only as many key heads as query heads."""
     width = -(-max(query.shape[-1], value.shape[-1]) // ALIGNMENT) * ALIGNMENT
-    inputs: Any = (_widened(_for_each_head(each, query.shape[1]), width) for each in (query, key, value))
+    query, key, wide = (_widened(_for_each_head(each, query.shape[1]), width) for each in (query, key, value))
     bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(query.device, non_blocking=True)
     settings: Any = {"scale": pattern.scale, "window_size": ((pattern.window or 0) - 1, 0)}
-    output: Any = varlen.varlen_attn(*inputs, *(bounds, bounds, max(lengths), max(lengths)), **settings)
+    output: Any = varlen.varlen_attn(query, key, wide, bounds, bounds, max(lengths), max(lengths), **settings)
     return output[..., : value.shape[-1]]
 
 

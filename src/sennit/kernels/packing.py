@@ -138,7 +138,8 @@ class PackedStack:
             return self[index : index + 1][0]
         if isinstance(index, tuple):
             return self[index[0]][:, *index[1:]]
-        values = self.packing.unpack(*self.packing.parts(self.experts[index]), self.dtype)
+        codes, scales = self.packing.parts(self.experts[index])
+        values = self.packing.unpack(codes, scales, self.dtype)
         return values.mT if self.packing.transposed else values
 
     def __setitem__(self, index: Box, values: Tensor) -> None:

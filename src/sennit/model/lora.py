@@ -79,7 +79,7 @@ class Adoption:
         for old in optimizer.state.keys() & self.replaced.keys():
             new, reshape = self.replaced[old]
             # The shape tells moments from counters here, unlike on a shard: a factor is a whole matrix, and a counter
-            # is a scalar or a vector. `check_optimizer` has refused other state if any factor changes its shape.
+            # is a scalar or a vector. Other state has been refused, if any factor changes its shape.
             optimizer.state[new] = {
                 key: reshape(value) if isinstance(value, Tensor) and value.shape == old.shape else value
                 for key, value in optimizer.state.pop(old).items()

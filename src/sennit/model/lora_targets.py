@@ -53,7 +53,7 @@ def _candidates(model: nn.Module) -> tuple[list[str], list[str], list[str]]:
         if _is_one_product(module) and not isinstance(owner, nn.MultiheadAttention):
             # Mamba's fused kernels do the same with all but its first layer.
             is_mambas = name == "in_proj" and "Mamba" in type(owner).__name__
-            is_usual = is_mambas or ".experts." in path or re.search(kinds, type(owner).__name__)
+            is_usual = is_mambas or ".experts." in path or bool(re.search(kinds, type(owner).__name__))
             weights = [f"{path}.weight"]
         elif path in experts:
             is_usual, weights = True, [f"{path}.{stack}" for stack in EXPERT_MATRICES if hasattr(module, stack)]

@@ -48,8 +48,7 @@ class LayerBalance:
     def over_tokens(self, scores: Scores, choices: Choices) -> torch.Tensor:
         """Tokens for each expert, summed probabilities, and the number of tokens."""
         counts = count_choices(choices.experts, choices.is_token, scores.logits.shape[-1])
-        probabilities = (scores.to_probabilities(scores.rows()) * choices.is_token[:, None]).sum(dim=0)
-        return torch.cat([counts, probabilities, choices.is_token.sum()[None]])
+        return torch.cat([counts, _summed_probabilities(scores, choices), choices.is_token.sum()[None]])
 
     def of_layer(self, totals: torch.Tensor) -> torch.Tensor:
         counts, probabilities = totals[:-1].chunk(2)
@@ -57,6 +56,26 @@ class LayerBalance:
 
     def term(self, sums: torch.Tensor) -> torch.Tensor:
         return sums[0] / sums[1].clamp(min=1)
+
+
+class GlobalBalance(LayerBalance):
+    """Each layer's Switch loss on the whole batch, averaged over the layers.
+
+    Given the batch's counts it is a sum over tokens, so a micro-batch gives its own tokens' part of it.
+    """
+
+    def sums(self, routing: Routing) -> list[torch.Tensor]:
+        if routing.batch_counts is None:
+            return []
+        terms = []
+        for scores, choices in zip(routing.scores, routing.choices(), strict=True):
+            counts, k = routing.batch_counts[choices.layer], choices.experts.shape[1]
+            terms.append(switch_loss(counts, _summed_probabilities(scores, choices), counts.sum() / k)[None])
+        return [torch.cat([term, torch.ones_like(term)]) for term in routing.totals(terms)]
+
+
+def _summed_probabilities(scores: Scores, choices: Choices) -> torch.Tensor:
+    return (scores.to_probabilities(scores.rows()) * choices.is_token[:, None]).sum(dim=0)
 
 
 class ZLoss(LayerBalance):

@@ -14,11 +14,12 @@ from sennit.model.rotary import length_dependent_rotaries
 from sennit.model.structure import count_experts, find_experts
 from sennit.moe.experts import ExpertList
 from sennit.moe.layer import MoE
-from sennit.objective.balance import BiasBalance, LayerBalance, PooledBalance, Term, ZLoss
+from sennit.objective.balance import BiasBalance, GlobalBalance, LayerBalance, PooledBalance, Term, ZLoss
 from sennit.objective.routing import Routing, RoutingWatch, Scores
 from sennit.options import Options
 
 DEFAULT_WEIGHT = 0.01
+BY_LAYER = {"layer": LayerBalance, "global": GlobalBalance}
 
 
 class Balancing:
@@ -29,17 +30,17 @@ class Balancing:
         self._layers = {module: count_experts(module) for module in experts.values()}
         self.own_layers = [module for module in model.modules() if isinstance(module, MoE)]
         formula: PooledBalance | LayerBalance | None = family_balance(model) if options.balance == "model" else None
-        weight = options.balance_weight
+        weight, is_by_layer = options.balance_weight, options.balance in BY_LAYER
         if weight is None:
-            weight = traits.configured_balance_weight(model) or (DEFAULT_WEIGHT if options.balance == "layer" else 0.0)
-        formula = LayerBalance() if options.balance == "layer" else formula
+            weight = traits.configured_balance_weight(model) or (DEFAULT_WEIGHT if is_by_layer else 0.0)
+        formula = BY_LAYER[options.balance]() if is_by_layer else formula
         self.terms = [Term(formula, weight, "aux_loss")] if formula else []
-        self.has_balance_term = bool(self.terms)
+        self.has_balance_term, self.is_global = bool(self.terms), options.balance == "global"
         if options.z_weight:
             self.terms.append(Term(ZLoss(), options.z_weight, "z_loss"))
         self._routers = [*traits.find_routers(model), *((layer.router, 0) for layer in self.own_layers)]
-        if options.balance == "layer" or options.z_weight:
-            asked = "balance='layer'" if options.balance == "layer" else "z_weight"
+        if is_by_layer or options.z_weight:
+            asked = f"balance={options.balance!r}" if is_by_layer else "z_weight"
             traits.require_router_logits(model, asked)
             if not experts or len(self._routers) != len(experts):
                 raise ModelError(
@@ -56,11 +57,13 @@ class Balancing:
         dropless = {layer.experts for layer in self.own_layers if layer.router.options.capacity_factor is None}
         own = {layer.experts for layer in self.own_layers} | {m for m in experts.values() if isinstance(m, ExpertList)}
         self.rotaries = length_dependent_rotaries(model)
-        self.couples_rows = self.has_balance_term or bool(own - dropless) or bool(self.rotaries)
+        self.couples_rows = (
+            (self.has_balance_term and not self.is_global) or bool(own - dropless) or bool(self.rotaries)
+        )
         """Whether the objective depends on which rows share a micro-batch."""
         overrules_model = options.balance != "model" and "output_router_logits" in traits.training_keywords(model)
         changes_loss = {
-            "balance": options.balance == "layer" or overrules_model,
+            "balance": is_by_layer or overrules_model,
             "balance_weight": options.balance_weight is not None,
             "z_weight": options.z_weight > 0,
         }

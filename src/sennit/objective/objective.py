@@ -3,7 +3,7 @@
 Each micro-batch's loss is divided by the whole batch's count here. After that, gradients are only ever summed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ from sennit.core.collectives import reduce_from
 from sennit.core.torch_private import tree_map_only
 from sennit.errors import ModelError
 from sennit.model.rotary import forget_earlier_passes
+from sennit.objective.balance import GlobalBalance
 from sennit.objective.balancing import Balancing
 from sennit.objective.batch import Batch, Cutter, MicroBatch, Share, count_tokens
 from sennit.objective.by_token import lasting, lazily, token_losses
@@ -72,6 +73,8 @@ class Tally:
     """The teacher's."""
     head: dict[str, Tensor] | None = None
     """A teacher's copy of its head, if ZeRO frees that after each pass."""
+    batch_counts: Callable[[], Sequence[Tensor] | None] = lambda: None
+    """For a global balance term. The ranks first call it together, when each has counted all its tokens."""
 
 
 class _OnOtherStages:
@@ -162,7 +165,9 @@ class Objective:
         objective = task_loss() * (weight / (tally.share.count or 1))
         tally.losses[0] += objective.detach()
         for place, (term, its_sums) in enumerate(zip(self.terms, sums.split(self.widths or 1), strict=False), start=1):
-            value = term.formula.term(its_sums) * (weight * count_tokens(micro.inputs) / (tally.share.tokens or 1))
+            is_a_part = isinstance(term.formula, GlobalBalance)
+            share = 1 if is_a_part else count_tokens(micro.inputs) / (tally.share.tokens or 1)
+            value = term.formula.term(its_sums) * (weight * share)
             tally.losses[place] += value.detach()
             objective = objective + term.weight * value
         return objective

@@ -41,6 +41,8 @@ class Routing:
     scores: list[Scores] = field(default_factory=list)
     peers: Group = field(default_factory=Group)
     """The ranks that have the other tokens of the same rows."""
+    batch_counts: Sequence[torch.Tensor] | None = None
+    """For each layer, its experts' tokens in the whole batch. Only `balance="global"` has them counted."""
 
     def totals(self, by_layer: list[torch.Tensor]) -> list[torch.Tensor]:
         """Turns sums over this rank's tokens into sums over the micro-batch's."""

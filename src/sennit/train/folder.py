@@ -35,13 +35,14 @@ class RunFolder:
         self.tokenizer = path / "tokenizer"
         self.options = path / "options.toml"
         self.reference = path / "reference.safetensors"
+        self.tracker_id = path / "tracker-id"
         self.report = path / "report.html"
         self._scratch = path / ".scratch"
 
     def entries(self) -> list[Path]:
         """In the order in which to delete them. The options go last, because they mark the folder as a run's."""
         entries = (self.checkpoints, self.model, self.metrics, self.tensorboard, self.tokenizer, self.reference)
-        return [entry for entry in (*entries, self.options) if os.path.lexists(entry)]
+        return [entry for entry in (*entries, self.tracker_id, self.options) if os.path.lexists(entry)]
 
     def can_resume(self) -> bool:
         return self.checkpoints.is_dir() and bool(list_checkpoints(self.checkpoints))

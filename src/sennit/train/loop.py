@@ -22,6 +22,7 @@ from sennit.train.progress import RunProgress
 from sennit.train.settings import Job
 from sennit.train.setup import Run, set_up
 from sennit.train.stopping import StopRequest
+from sennit.train.trackers import start_trackers
 
 
 def train_rank(job: Job) -> int:
@@ -92,7 +93,7 @@ class Loop:
         with self._stopwatch.timing("data"):
             batch = run.batch(place)
         lr = learning_rate(step, run.start.steps, settings)
-        set_rates(run.optimizer, lr, settings.weight_decay)
+        set_rates(run.optimizer, lr, settings)
         started = time.perf_counter()
         report = run.engine.step(batch)
         seconds = time.perf_counter() - started
@@ -146,8 +147,8 @@ class Loop:
         if run.start.step == 0:
             folder.clear()
         length = {} if self._settings.epochs else {"steps": run.start.steps}
-        folder.store_options(run.job.values() | length | {"micro_batch": run.start.micro_batch})
-        metrics = Metrics(folder.metrics, run.start.step, folder.tensorboard if self._settings.tensorboard else None)
+        folder.store_options(options := run.job.values() | length | {"micro_batch": run.start.micro_batch})
+        metrics = Metrics(folder.metrics, run.start.step, start_trackers(self._settings, options, run.start.step))
         self._cleanup.callback(metrics.close)
         folder.store_tokenizer(run.tokenizer, run.generation)
         if run.reference:

@@ -1,28 +1,24 @@
-"""Writes a run's metrics: a JSON line a step and, when asked, TensorBoard's events."""
+"""Writes a run's metrics: a JSON line a step, and the single numbers to any trackers."""
 
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from sennit.errors import StorageError
+from sennit.train.trackers import Tracker
 
 
 class Metrics:
-    def __init__(self, file: Path, done: int, tensorboard: Path | None = None) -> None:
+    def __init__(self, file: Path, done: int, trackers: Sequence[Tracker] = ()) -> None:
         """Drops what an earlier attempt wrote after step `done`, for those steps will be taken again."""
-        self._file = file
-        self._board = None
+        self._file, self._trackers = file, trackers
         with file.open("a+b") as lines:
             lines.seek(0)
             lines.truncate(sum(map(len, takewhile(lambda line: _is_up_to(line, done), lines))))
-        if tensorboard is not None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(tensorboard, purge_step=done + 1 if done else None)
 
     def record(self, metrics: Mapping[str, Any], durable: bool = False) -> None:
         """A line that a checkpoint follows must be durable, or a power cut would leave a gap."""
@@ -41,17 +37,15 @@ class Metrics:
             raise StorageError(
                 f"Cannot write {self._file}: {error.strerror}. Make room, and the same command resumes the run."
             ) from None
-        if self._board is not None:
-            seconds = {f"seconds/{name}": value for name, value in metrics.get("seconds", {}).items()}
-            for name, value in (finite | seconds).items():
-                if name != "step" and isinstance(value, int | float):
-                    self._board.add_scalar(name, value, finite["step"])
-            if durable:
-                self._board.flush()
+        seconds = {f"seconds/{name}": value for name, value in metrics.get("seconds", {}).items()}
+        numbers = {name: float(value) for name, value in (finite | seconds).items() if isinstance(value, int | float)}
+        step = int(numbers.pop("step"))
+        for tracker in self._trackers:
+            tracker.log(step, numbers)
 
     def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
+        for tracker in self._trackers:
+            tracker.close()
 
 
 def _is_up_to(line: bytes, step: int) -> bool:

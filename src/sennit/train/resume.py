@@ -14,11 +14,13 @@ from sennit.train.settings import Job, Settings, parse_overrides
 
 log = logging.getLogger("sennit")
 DEFAULT_STEPS = 100
+RATES = ("lr_schedule", "cooldown", "min_lr", "adam_beta1", "adam_beta2", "adam_epsilon")
 # The options that change the result. All others may change freely from one start to the next.
 RECIPE = (
     *("batch", "seq_len", "lr", "warmup", "weight_decay", "trainable", "seed", "override", "clip"),
     *("balance", "balance_weight", "bias_rate", "z_weight", "lora_rank", "lora_alpha", "lora_targets", "add_token"),
     *("quantize", "optimizer", "objective", "dpo_beta", "dpo_loss"),
+    *RATES,
 )
 SAMPLED_BYTES, SAMPLES = 4096, 64
 DATA_OPTIONS = (
@@ -46,6 +48,7 @@ class Position:
         # What runs did before these options came: the tower trained, unless a pattern chose the weights.
         earlier = {"lora_targets": (), "add_token": (), "train_vision": not stored["identity"].get("trainable")}
         earlier |= {"quantize": None, "optimizer": "adamw", "objective": "sft"}
+        earlier |= {name: getattr(Settings, name) for name in RATES}
         return cls(
             **{each.name: stored[each.name] for each in fields(cls)} | {"identity": earlier | stored["identity"]}
         )

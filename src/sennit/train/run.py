@@ -22,8 +22,9 @@ def under_torchrun() -> bool:
 def run_training(job: Job) -> int:
     """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
     settings = job.settings
-    if settings.tensorboard and not find_spec("tensorboard"):
-        raise OptionError("--tensorboard needs TensorBoard. Install it with: pip install 'sennit[tensorboard]'")
+    for name in settings.trackers:
+        if not find_spec(name):
+            raise OptionError(f"--report-to {name} needs that package. Install it with: pip install {name}")
     stopped_by = _join_torchrun(job) if under_torchrun() else _start_ranks(job)
     return 128 + stopped_by if stopped_by else 0
 

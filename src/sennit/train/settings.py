@@ -12,10 +12,11 @@ from cyclopts import Parameter, Token
 
 from sennit.data.options import DataOptions
 from sennit.errors import OptionError
-from sennit.options import AXES, Options, require_count, require_number
+from sennit.options import AXES, Options, require_choice, require_count, require_fraction, require_number
 from sennit.plan.workload import parse_bytes
 
-OptimizerName = Literal["adamw", "lean-adamw"]
+OptimizerName = Literal["adamw", "lean-adamw", "muon"]
+TRACKERS = ("wandb", "mlflow", "trackio", "tensorboard")
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
@@ -55,13 +56,25 @@ class Settings:
     seq_len: int = 512
     """Tokens in a sequence."""
     optimizer: OptimizerName | None = None
-    """By default adamw, or the resumed run's. lean-adamw keeps its moments in half the memory."""
+    """By default adamw, or the resumed run's. lean-adamw halves its moments' memory. muon is for pre-training."""
     lr: float = 2e-5
-    """AdamW's peak learning rate."""
+    """The peak learning rate. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
+    lr_schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """What the rate does after the warm-up. wsd holds it, and lets it fall in a line during the cooldown."""
     warmup: float = 0.1
-    """The share of the steps in which the learning rate rises. A cosine decay follows."""
+    """The share of the steps in which the learning rate rises."""
+    cooldown: float = 0.2
+    """For wsd: the share of the steps, at the end, in which the learning rate falls."""
+    min_lr: float = 0.0
+    """The floor that the learning rate falls to."""
     weight_decay: float = 0.0
-    """AdamW's decay of weight matrices. Biases and norms have none."""
+    """The decay of weight matrices. Biases and norms have none."""
+    adam_beta1: float = 0.9
+    """How slowly AdamW's mean of the gradients forgets."""
+    adam_beta2: float = 0.999
+    """How slowly AdamW's mean of the squared gradients forgets."""
+    adam_epsilon: float = 1e-8
+    """What AdamW adds to its divisor."""
     dpo_beta: float = 0.1
     """How closely DPO keeps to the model that the run starts from."""
     dpo_loss: Literal["sigmoid", "ipo", "sigmoid-norm"] = "sigmoid"
@@ -110,8 +123,14 @@ class Settings:
     """Seconds of silence from a rank after which the run stops."""
     step_timeout: float = 1200.0
     """Seconds that a step may take on several ranks, or a save or the export may stand still, before the run stops."""
+    report_to: Annotated[tuple[str, ...], WITH_COMMAS] = ()
+    """Trackers that also get the metrics: any of wandb, mlflow, trackio and tensorboard."""
+    project: str | None = None
+    """The trackers' project or experiment. By default the one that their environment variables name, or sennit."""
+    run_name: str | None = None
+    """The run's name in the trackers. By default the run folder's."""
     tensorboard: bool = False
-    """Also write the metrics for TensorBoard. Needs the tensorboard extra."""
+    """Short for --report-to tensorboard."""
     allow_changes: bool = False
     """Resume even with other data, another model or other training options."""
     overwrite: bool = False
@@ -146,13 +165,36 @@ class Settings:
         require_number("lr", self.lr)
         require_number("dpo_beta", self.dpo_beta)
         require_number("weight_decay", self.weight_decay, allow_zero=True)
-        if not 0 <= self.warmup <= 1:
-            raise OptionError(f"warmup={self.warmup!r} must be a share of the steps, from 0 to 1, such as 0.1.")
+        require_number("adam_epsilon", self.adam_epsilon)
+        require_fraction("adam_beta1", self.adam_beta1)
+        require_fraction("adam_beta2", self.adam_beta2)
+        self._check_schedule()
+        for name in self.trackers:
+            require_choice("report_to", name, TRACKERS)
         try:
             re.compile(self.trainable or "")
         except re.error as error:
             raise OptionError(f"trainable='{self.trainable}' is not a regular expression: {error}.") from None
         parse_overrides(self.override)
+
+    def _check_schedule(self) -> None:
+        for name in ("warmup", "cooldown"):
+            if not 0 <= (share := getattr(self, name)) <= 1:
+                raise OptionError(f"{name}={share!r} must be a share of the steps, from 0 to 1, such as 0.1.")
+        require_number("min_lr", self.min_lr, allow_zero=True)
+        if self.min_lr > self.lr:
+            raise OptionError(f"min_lr={self.min_lr:g} is above lr={self.lr:g}. Give the floor as a rate, not a share.")
+        if self.lr_schedule == "wsd" and self.warmup + self.cooldown > 1:
+            raise OptionError(
+                f"warmup={self.warmup:g} and cooldown={self.cooldown:g} overlap. Make them 1 or less in all."
+            )
+        if self.lr_schedule != "wsd" and self.cooldown != Settings.cooldown:
+            raise OptionError("--cooldown is for --lr-schedule wsd. Add that, or leave it out.")
+
+    @property
+    def trackers(self) -> list[str]:
+        names = [str(name).lower() for name in self.report_to] + ["tensorboard"] * self.tensorboard
+        return [name for name in dict.fromkeys(names) if name != "none"]
 
 
 def parse_overrides(items: Sequence[str]) -> dict[str, Any]:

@@ -136,7 +136,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
     start, keywords = replace(start, micro_batch=job.options.micro_batch), job.options.keywords(world.device.type)
     if leads:
         print(_summary(model, corpus, start.steps, settings.batch, world, keywords), flush=True)
-    optimizer, flops = build_optimizer(model, settings), FlopCounter(model)
+    optimizer, flops = build_optimizer(model, settings, keywords["precision"]), FlopCounter(model)
     if teacher is not None:
         keywords["teacher"] = lay_out_teacher(teacher, keywords)
     if is_dpo := job.data.objective == "dpo":

@@ -35,6 +35,17 @@ class Seen:
     scores: list[tuple[Tensor, Callable[[Tensor], Tensor]]] = field(default_factory=list)
     """Each router's logits, and what makes scores of them."""
 
+    @classmethod
+    def joined(cls, passes: list["Seen"]) -> "Seen":
+        """As if they had been one."""
+        choices, scores = (
+            zip(*(getattr(each, name) for each in passes), strict=True) for name in ("choices", "scores")
+        )
+        return cls(
+            [(layer[0][0], torch.cat([each.flatten(0, -2) for _, each in layer])) for layer in choices],
+            [(torch.cat([each.flatten(0, -2) for each, _ in layer]), layer[0][1]) for layer in scores],
+        )
+
 
 class Alone:
     def __init__(
@@ -77,19 +88,30 @@ class Alone:
         options, batch = self._options, self._on_device(batch)
         weights = self._term_weights(batch)
         has_capacity = any(router.options.capacity_factor is not None for router in self._own_routers)
-        size = options.micro_batch or (options.rows_together if "aux_loss" in weights or has_capacity else rows_in_pass)
+        is_global = options.balance == "global"
+        couples_rows = has_capacity or ("aux_loss" in weights and not is_global)
+        size = options.micro_batch or (options.rows_together if couples_rows else rows_in_pass)
         count, numbers = self._count(batch) or 1, dict.fromkeys(["loss", *weights], 0.0)
-        for micro in _cut(batch, size):
-            with self._watching(logits=options.balance == "layer" or options.z_weight > 0) as seen:
+        # A global term's gradient needs every pass, so their backward waits for the last.
+        waiting, passes, pieces = torch.zeros((), device=self._device), [], list(_cut(batch, size))
+        for micro in pieces:
+            with self._watching(logits=options.balance in ("layer", "global") or options.z_weight > 0) as seen:
                 parts = {"loss": self.summed_loss(micro) / count}
             terms = self._layer_terms(seen, _real_tokens(micro))
             if "aux_loss" in weights and options.balance == "model":
                 terms["aux_loss"] = self._family_term(micro)
             parts |= {name: terms[name].float() * _size(micro) / _size(batch) for name in weights}
-            total = torch.stack([part * weights.get(name, 1.0) for name, part in parts.items()]).sum()
-            if total.requires_grad:
+            if is_global:
+                passes.append(seen)
+                del parts["aux_loss"]
+                if micro is pieces[-1]:
+                    parts["aux_loss"] = self._layer_terms(Seen.joined(passes), _real_tokens(batch))["aux_loss"]
+            total = waiting + torch.stack([part * weights.get(name, 1.0) for name, part in parts.items()]).sum()
+            if is_global and micro is not pieces[-1]:
+                waiting = total
+            elif total.requires_grad:
                 (total * loss_scale).backward()
-            numbers = {name: value + parts[name].item() for name, value in numbers.items()}
+            numbers |= {name: numbers[name] + part.item() for name, part in parts.items()}
         gradients = [each.grad.div_(loss_scale) for each in self.model.parameters() if each.grad is not None]
         return numbers | {"grad_norm": sum(float(each.double().norm()) ** 2 for each in gradients) ** 0.5}
 
@@ -158,7 +180,7 @@ class Alone:
     def _term_weights(self, batch: Batch) -> dict[str, float]:
         options, configured = self._options, getattr(self._config, "router_aux_loss_coef", None)
         given, weights = options.balance_weight, {}
-        if options.balance == "layer":
+        if options.balance in ("layer", "global"):
             weights["aux_loss"] = (configured or 0.01) if given is None else given
         elif options.balance == "model" and getattr(self._config, "output_router_logits", False):
             with torch.no_grad():

@@ -115,7 +115,7 @@ def stored_form(weight: Weight) -> tuple[torch.Tensor, torch.Size, Region]:
 
 
 def describe_packing(packing: Packing | None) -> dict[str, Any] | None:
-    return packing and asdict(packing)
+    return asdict(packing) if packing else None
 
 
 def _another_base(checkpoint: object, weight: Weight, reference: Reference) -> ModelError:

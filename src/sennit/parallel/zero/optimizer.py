@@ -12,16 +12,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sennit.core.weights import Weight
+from sennit.core.world import World
 from sennit.errors import ModelError
-from sennit.optim import LeanAdamW
+from sennit.optim import LeanAdamW, Muon
 
 ELEMENT_WISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "Adagrad", "Adadelta", "ASGD")
 COUNTERS = {"step": torch.Size(), "mu_product": torch.Size()}
 """What PyTorch's optimizers keep on the host, once for each weight."""
 
 
-def check_optimizer(optimizer: Optimizer, parameters: Collection[torch.Tensor], is_split: bool) -> None:
-    """`parameters` are the model's. `is_split` says whether any rank holds only part of one."""
+def check_optimizer(optimizer: Optimizer, parameters: Collection[torch.Tensor]) -> None:
+    """`parameters` are the model's."""
     if not isinstance(optimizer, Optimizer):
         raise ModelError(f"The optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer.")
     name = type(optimizer).__name__
@@ -31,10 +32,23 @@ def check_optimizer(optimizer: Optimizer, parameters: Collection[torch.Tensor], 
         )
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise ModelError(f"{name} needs a closure or sparse gradients, and gets neither here. Use AdamW or SGD.")
-    if is_split and not _is_element_wise(optimizer):
+
+
+def check_cut_weights(optimizer: Optimizer, cut: Mapping[torch.Tensor, str]) -> None:
+    """`cut` names the parameters of which this rank will hold only a part."""
+    if not isinstance(optimizer, Muon) and (name := _needed_whole(optimizer, cut)):
         raise ModelError(
-            f"{name} does not treat each element alone, so on part of a weight it would give another result. "
-            "Use an element-wise optimizer such as AdamW, or a layout that splits no weight: zero=0 and ep=1."
+            f"{type(optimizer).__name__} does not treat each element alone, and this layout cuts {name}, on part of "
+            "which it would give another result. Use AdamW or sennit.optim.Muon, or a layout that leaves the weight "
+            "whole: zero=0, with tp=1 for a dense weight and ep=1 for a stack of experts."
+        )
+
+
+def check_reshaped_weights(optimizer: Optimizer, reshaped: Mapping[torch.Tensor, str]) -> None:
+    if name := _needed_whole(optimizer, reshaped):
+        raise ModelError(
+            f"{type(optimizer).__name__} does not treat each element alone, and {name} becomes a stack with a matrix "
+            "for each expert. Use AdamW, or leave the experts without adapters."
         )
 
 
@@ -43,19 +57,24 @@ def _has_known_step(optimizer: Optimizer) -> bool:
     return any(step is inspect.unwrap(getattr(torch.optim, name).step) for name in ELEMENT_WISE)
 
 
-def _is_element_wise(optimizer: Optimizer) -> bool:
+def _needed_whole(optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> str | None:
+    """The first of these parameters that the optimizer would treat differently in another shape."""
+    for group in optimizer.param_groups:
+        among = [names[parameter] for parameter in group["params"] if parameter in names]
+        if among and not _is_element_wise(optimizer, group):
+            return among[0]
+    return None
+
+
+def _is_element_wise(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     if _has_known_step(optimizer) or isinstance(optimizer, LeanAdamW):
         return True
     # Large enough for optimizers that factor only big matrices.
     values = torch.randn(4, 160, 160, generator=torch.Generator().manual_seed(0))
     values *= torch.linspace(0.1, 2, 160)[:, None]
     try:
-        return all(
-            torch.allclose(
-                _trial(optimizer, group, values)[0][:7, :5], _trial(optimizer, group, values[:, :7, :5])[0], 1e-4, 1e-6
-            )
-            for group in optimizer.param_groups
-        )
+        whole, part = (_trial(optimizer, group, each)[0] for each in (values, values[:, :7, :5]))
+        return torch.allclose(whole[:7, :5], part, 1e-4, 1e-6)
     except Exception:  # An optimizer that cannot be tried is not known to be safe.
         return False
 
@@ -94,11 +113,12 @@ def is_moment(optimizer: Optimizer, key: str, value: Any, shape: torch.Size) -> 
     return isinstance(value, torch.Tensor) and value.shape == shape and counters.get(key) != shape
 
 
-def rebind(optimizer: Optimizer, weights: Mapping[torch.Tensor, Weight]) -> None:
+def rebind(optimizer: Optimizer, weights: Mapping[torch.Tensor, Weight], world: World) -> None:
     """The groups keep their number, order and identity, so a scheduler made earlier goes on working."""
     if any(weight.region.shape != weight.shape for weight in weights.values()) and not _has_known_step(optimizer):
         vars(optimizer)["_sennit_counters"] = COUNTERS | _find_counters(optimizer)
     vars(optimizer)["_sennit_weights"] = {weight.master: weight for weight in weights.values() if weight.held}
+    vars(optimizer)["_sennit_world"] = world
     earlier = dict(optimizer.state)
     optimizer.state.clear()
     for group in optimizer.param_groups:

@@ -1,0 +1,148 @@
+"""One script, with transformers' Trainer in one process and with Sennit's on ranks."""
+
+import warnings
+
+import datasets
+import pytest
+import torch
+import transformers
+
+import reference
+from families import ragged_batch, tiny_model
+from harness import on_ranks
+from runs import weights
+from sennit import OptionError, StorageError
+from sennit.compat.transformers import Trainer
+from sennit.train.demo import write_untrained_model
+
+
+def chats(rows, seed):
+    batch = ragged_batch(rows, 12, seed)
+    ids = [
+        row[:length].tolist() for row, length in zip(batch["input_ids"], batch["attention_mask"].sum(1), strict=True)
+    ]
+    return datasets.Dataset.from_list([{"input_ids": row, "labels": row, "source": "unused"} for row in ids])
+
+
+def accuracy(prediction):
+    chosen, labels = prediction.predictions[:, :-1], prediction.label_ids[:, 1:]
+    return {"accuracy": (chosen == labels)[labels != -100].mean()}
+
+
+def script(kind, folder, ranks=1, resume=None, collator=None, streams=False, callbacks=(), layout=None, **arguments):
+    """Random rows cannot be learned, so the held-out loss rises, and the run stops early."""
+    write_untrained_model(own := folder / f"tokenizer-{torch.distributed.get_rank() if ranks > 1 else 0}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(own, pad_token="!")
+    settings = {"use_cpu": True, "disable_tqdm": True, "num_train_epochs": 6, "gradient_accumulation_steps": 2}
+    settings |= {"per_device_train_batch_size": 4 // ranks, "per_device_eval_batch_size": 4 // ranks}
+    settings |= {"learning_rate": 1e-2, "lr_scheduler_type": "cosine", "warmup_steps": 2, "weight_decay": 0.1}
+    settings |= {"logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "adam_epsilon": 1e-5}
+    settings |= {"load_best_model_at_end": True, "restore_callback_states_from_checkpoint": True}
+    rows = chats(19, 1)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        args = transformers.TrainingArguments(str(folder), **settings | arguments)
+    trainer = kind(
+        model=tiny_model("mixtral"),
+        args=args,
+        data_collator=collator or transformers.DataCollatorForSeq2Seq(tokenizer),
+        train_dataset=rows.to_iterable_dataset() if streams else rows,
+        eval_dataset=chats(7, 2),
+        processing_class=tokenizer,
+        compute_metrics=accuracy,
+        preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
+        callbacks=[transformers.EarlyStoppingCallback(3), *callbacks],
+        **layout or {},
+    )
+    output = trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model()
+    trainer.save_metrics("train", output.metrics)
+    return trainer.state.log_history, trainer.state.best_global_step
+
+
+def on_two_ranks(folder, layout, resume=None):
+    return script(Trainer, folder, 2, resume, layout=layout)
+
+
+def assert_same_history(got, expected, tolerance=2e-4):
+    assert got[1] == expected[1]
+    for name in ("loss", "grad_norm", "learning_rate", "eval_loss", "eval_accuracy"):
+        ours, theirs = (
+            {line["step"]: line[name] for line in history if name in line} for history, _ in (got, expected)
+        )
+        assert theirs and ours == pytest.approx(theirs, rel=tolerance, abs=0), name
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    return script(transformers.Trainer, folder := tmp_path_factory.mktemp("stock")), folder
+
+
+@pytest.mark.parametrize("layout", [{"ep": 2}, {"pp": 2}, pytest.param({"tp": 2}, marks=pytest.mark.slow)], ids=str)
+def test_a_stock_script_gives_the_same_losses_and_resumes(stock, layout, tmp_path):
+    unbroken = on_ranks(on_two_ranks, 2, tmp_path, layout)[1]
+    assert_same_history(unbroken, stock[0])
+    assert 4 < unbroken[0][-1]["step"] < 18, "It must stop early, and past the first epoch."
+    best = weights(tmp_path)
+    reference.assert_equal_tensors(best, {name: weights(stock[1])[name] for name in best})
+    assert (tmp_path / "tokenizer.json").exists() and (tmp_path / "train_results.json").exists()
+
+    assert_same_history(on_ranks(on_two_ranks, 2, tmp_path, layout, tmp_path / "checkpoint-4")[0], unbroken, 0)
+    reference.assert_equal_tensors(weights(tmp_path), best, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"streams": True, "max_steps": 4, "dataloader_drop_last": True, "save_total_limit": 1},
+        {"train_sampling_strategy": "sequential", "optim": "sgd", "max_grad_norm": 0, "num_train_epochs": 1.5},
+        {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 2, "gradient_checkpointing": True},
+        {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0}, "data_seed": 3},
+    ],
+    ids=lambda arguments: next(iter(arguments)),
+)
+def test_other_arguments_are_honoured(arguments, tmp_path):
+    assert_same_history(
+        *(script(kind, tmp_path / kind.__module__, **arguments) for kind in (Trainer, transformers.Trainer))
+    )
+
+
+class StopsOnOneRank(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = state.is_world_process_zero and state.global_step == 3
+
+
+def stopped_then_resumed(folder):
+    first = script(Trainer, folder, 2, callbacks=[StopsOnOneRank], bf16=True, save_total_limit=2, layout={"ep": 2})
+    return first, script(Trainer, folder, 2, True, bf16=True, save_total_limit=2, layout={"ep": 2})
+
+
+def test_one_ranks_request_holds_for_all_and_the_newest_checkpoint_resumes(stock, tmp_path):
+    (first, _), (resumed, _) = on_ranks(stopped_then_resumed, 2, tmp_path)[1]
+    assert first[-1]["step"] == 3 and [line["step"] for line in resumed if "loss" in line][:4] == [1, 2, 3, 4]
+    assert resumed[0]["loss"] == pytest.approx(stock[0][0][0]["loss"], rel=0.01)
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 2
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"label_smoothing_factor": 0.1},
+        {"neftune_noise_alpha": 5},
+        {"optim": "adafactor"},
+        {"average_tokens_across_devices": False},
+        {"accelerator_config": {"split_batches": True}},
+    ],
+    ids=str,
+)
+def test_what_is_not_honoured_is_refused_by_name(arguments, tmp_path):
+    with pytest.raises(OptionError, match=next(iter(arguments))):
+        script(Trainer, tmp_path, **arguments)
+
+
+def test_an_override_that_would_never_run_and_a_foreign_checkpoint_are_refused(stock, tmp_path):
+    with pytest.raises(OptionError, match="Mine overrides compute_loss"):
+        type("Mine", (Trainer,), {"compute_loss": lambda *_: 0})
+    with pytest.raises(StorageError, match="from_pretrained"):
+        script(Trainer, tmp_path, resume=stock[1] / "checkpoint-2")
+    with pytest.raises(StorageError, match="no checkpoint to resume"):
+        script(Trainer, tmp_path, resume=True)
