@@ -83,7 +83,9 @@ def test_a_stock_script_gives_the_same_losses_and_resumes(stock, layout, tmp_pat
     assert_same_history(unbroken, stock[0])
     assert 4 < unbroken[0][-1]["step"] < 18, "It must stop early, and past the first epoch."
     best = weights(tmp_path)
-    reference.assert_equal_tensors(best, {name: weights(stock[1])[name] for name in best})
+    # From its checkpoint, since transformers does not load the experts of its best model back.
+    expected = weights(stock[1] / f"checkpoint-{unbroken[1]}")
+    reference.assert_equal_tensors(dict(sorted(best.items())), dict(sorted(expected.items())))
     assert (tmp_path / "tokenizer.json").exists() and (tmp_path / "train_results.json").exists()
 
     assert_same_history(on_ranks(on_two_ranks, 2, tmp_path, layout, tmp_path / "checkpoint-4")[0], unbroken, 0)

@@ -177,7 +177,7 @@ def test_which_models_separate_documents(config, separates):
     state = torch.get_rng_state()
     model = build_model(copy.deepcopy(config), False, {})
     assert can_pack(model, lenient=True) is separates
-    assert can_pack(model) is (config.model_type != "mamba")
+    assert can_pack(model)
     assert torch.equal(torch.get_rng_state(), state)
 
 

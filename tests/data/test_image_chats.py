@@ -83,7 +83,7 @@ def mix_of(source, target):
 
 def in_order(mix):
     corpus = mix.parts[0].corpus
-    return mix._batch([(corpus, number) for number in range(corpus.sequences)], False)
+    return mix.batch_of([(corpus, number) for number in range(corpus.sequences)])
 
 
 def assert_same(batch, expected):

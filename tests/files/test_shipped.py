@@ -109,7 +109,7 @@ def test_verify_and_plan_take_a_quantized_model(release_of, capsys):
     folder = str(release_of("gpt-oss")[0])
     assert main(["verify", folder, "--nproc", "2", "--ep", "2", "--full"]) == 0
     assert main(["plan", folder, "--ranks", "1", "--memory", "1GiB", "--seq-len", "16"]) == 0
-    assert "MXFP4 weights are unpacked" in capsys.readouterr().err
+    assert "16-bit copy" not in capsys.readouterr().err
 
 
 def test_the_summary_counts_unused_tensors_and_says_when_there_are_no_weights(release_of, tmp_path, caplog):

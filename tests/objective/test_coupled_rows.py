@@ -28,23 +28,24 @@ def with_rope(family):
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings)).eval()
 
 
-def each_row_alone(make_model, batch):
-    gradients = []
-    for row in range(len(batch["labels"])):
+def each_document_alone(make_model, documents):
+    gradients, labels = [], sum(len(ids) - 1 for ids in documents)
+    for ids in documents:
         model = make_model()
-        model(**{key: value[row : row + 1] for key, value in batch.items()}, use_cache=False).loss.backward()
+        (model(input_ids=ids[None], labels=ids[None], use_cache=False).loss * (len(ids) - 1) / labels).backward()
         gradients.append({name: weight.grad for name, weight in model.named_parameters()})
-    return {name: torch.stack([each[name] for each in gradients]).mean(dim=0) for name in gradients[0]}
+    return {name: sum(each[name] for each in gradients) for name in gradients[0]}
 
 
 @pytest.mark.parametrize("family", ["phi3", "llama"])
-def test_rotary_angles_follow_a_rows_own_length(family):
+def test_rotary_angles_follow_a_documents_own_length(family):
     ids = torch.randint(2, 60, (3, 24), generator=torch.Generator().manual_seed(0))
-    batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(24) % torch.tensor([[24], [18], [12]])}
-    model = partial(with_rope, family)
+    positions = torch.arange(24) % torch.tensor([[24], [18], [12]])
+    batch = {"input_ids": ids, "labels": ids.masked_fill(positions == 0, -100), "position_ids": positions}
+    model, documents = partial(with_rope, family), ids.flatten().split([24, 18, 6, 12, 12])
     for layout in ({}, {"tp": 2}):
         (step,) = on_ranks(train_engine, 2, model, [batch], layout)[0]
-        reference.assert_equal_tensors(step.gradients, each_row_alone(model, batch))
+        reference.assert_equal_tensors(step.gradients, each_document_alone(model, documents))
 
 
 def test_only_rotaries_that_couple_rows_are_found():

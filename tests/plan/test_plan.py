@@ -7,13 +7,13 @@ import tomllib
 
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import sennit
 from families import ragged_batch, tiny_config
 from harness import on_ranks
+from releases import release_config
 from runs import column, command, write_inputs
 from sennit.cli import main
 from sennit.core.layout import Layout
@@ -140,8 +140,7 @@ def test_train_warns_when_a_layout_will_not_fit(tmp_path, caplog):
 
 @pytest.fixture(scope="module")
 def qwen3_30b(tmp_path_factory):
-    sizes = {"num_hidden_layers": 48, "head_dim": 128, "max_position_embeddings": 262144, "dtype": "bfloat16"}
-    transformers.Qwen3MoeConfig(**sizes).save_pretrained(folder := tmp_path_factory.mktemp("Qwen3-30B-A3B"))
+    release_config("Qwen/Qwen3-30B-A3B-Instruct-2507").save_pretrained(folder := tmp_path_factory.mktemp("Qwen3"))
     return str(folder)
 
 
@@ -170,3 +169,12 @@ def test_the_flags_keep_overrides_and_too_little_host_memory_is_named(tmp_path, 
     assert """--override 'rope_parameters={"rope_type": "default", "rope_theta": 5}'""" in capsys.readouterr().out
     assert main([*line, "--host-memory", "100MiB"]) == 2 and "lack of host memory" in capsys.readouterr().err
     assert main([*line, "--offload", "none"]) == 2 and "It takes" in capsys.readouterr().err
+
+
+def test_linear_attention_keeps_whole_rows_in_proportion_to_their_length():
+    def kept(length):
+        model, task = sennit.open_model(release_config("Qwen/Qwen3.5-35B-A3B")), task_for(1, seq_len=length)
+        return Anatomy(model, task, Options(), torch.bfloat16).blocks[0].kept
+
+    short, long = kept(2**10), kept(2**17)
+    assert long.mixed > long.whole and long.mixed == pytest.approx(2**7 * short.mixed, rel=0.05)

@@ -75,6 +75,8 @@ def _reference_step(
     # Noise below the last kept digit makes the rounding right on average, also for a change of a thousandth.
     for stored, exact, its_noise in ((means, mean, noise), (squares, square, noise >> 16)):
         stored.view(torch.int16).copy_(exact.view(torch.int32) + (its_noise & 0xFFFF) >> 16)
-    change = mean.div_(square.sqrt_().mul_(rates.correction).add_(rates.epsilon)).mul_(rates.step_size)
+    # MKL's square root can be off by one in its last digit, on some processors.
+    root = square.double().sqrt_().float() if square.is_cpu else square.sqrt_()
+    change = mean.div_(root.mul_(rates.correction).add_(rates.epsilon)).mul_(rates.step_size)
     whole = SplitMaster(weights, *remainders) if remainders else weights
     whole[()] = whole[()] * rates.decay - change

@@ -54,7 +54,7 @@ class Muon(torch.optim.Optimizer):
                 {"params": [each for each in trainable if (each in matrices) == use_muon], "use_muon": use_muon}
                 for use_muon in (True, False)
             ]
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
+        defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
         defaults |= {"ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn, "betas": betas, "eps": eps}
         super().__init__(params, defaults | {"precision": precision, "use_muon": True})
 
@@ -130,7 +130,7 @@ class Muon(torch.optim.Optimizer):
         adamw(*tensors, [state["step"]], amsgrad=False, beta1=beta1, beta2=beta2, maximize=False, **rates)
 
 
-def hidden_matrices(model: nn.Module) -> set[Tensor]:
+def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
     """The weights that Muon is meant for: matrices, but no embedding, head, convolution or stack of biases."""
     modules: list[Any] = list(model.modules())
     heads = [each.get_output_embeddings() for each in modules if hasattr(each, "get_output_embeddings")]

@@ -73,8 +73,9 @@ def measure(
     totals = {path: (blend @ [run[path] for run in runs]).clip(0).round().tolist() for path in runs[0]}
     # Attention by document grows only with the length, though not evenly while a row is about as long as a window.
     for path, sizes in totals.items() if mixers is not None else ():
-        linear = 2 if sizes[3] else 3
-        sizes[:linear] = [size * length / lengths[-1] for size in runs[-1][path][:linear]]
+        scaled = [size * length / lengths[-1] for size in runs[-1][path]]
+        # A mixer's may grow faster.
+        sizes[:] = [*scaled[:2], *map(max, scaled[2:], sizes[2:])] if scaled[3] else scaled
     # Rows may be padded or packed. Only flash attention and attention by document then do without a mask.
     is_masked = mixers is None and model.config._attn_implementation in ON_THE_CPU
     masked = {

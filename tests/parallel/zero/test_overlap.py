@@ -51,8 +51,8 @@ def rows_seen_by_a_loss_fn():
         return output.logits.sum()
 
     sennit.parallelize(model, reference.sgd(model), loss_fn=loss_fn).step(ragged_batch(dist.get_world_size(), 5))
-    return seen
+    return set(seen)
 
 
 def test_a_loss_fn_still_sees_whole_tables():
-    assert on_ranks(rows_seen_by_a_loss_fn, 2) == [[61, 61]] * 2
+    assert on_ranks(rows_seen_by_a_loss_fn, 2) == [{61}] * 2

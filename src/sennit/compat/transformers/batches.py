@@ -67,8 +67,10 @@ class Batches:
         return RandomSampler(dataset, generator=generator) if is_random else range(len(dataset))
 
     def _loader(self, dataset: Any, **batching: Any) -> DataLoader[Any]:
-        settings = {name: getattr(self._args, f"dataloader_{name}", None) for name in LOADER_SETTINGS}
-        settings |= {"drop_last": self._args.dataloader_drop_last} if "batch_size" in batching else {}
+        settings: Any = {name: getattr(self._args, f"dataloader_{name}", None) for name in LOADER_SETTINGS}
+        # As in transformers, a stream keeps its last batch.
+        if "batch_size" in batching and not isinstance(dataset, IterableDataset):
+            settings["drop_last"] = self._args.dataloader_drop_last
         return DataLoader(dataset, collate_fn=self._collator, **batching | settings)
 
 

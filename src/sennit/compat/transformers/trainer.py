@@ -27,6 +27,8 @@ REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_
 class Trainer:
     """Takes the arguments of `transformers.Trainer`, and then any keywords of `parallelize`, such as `ep=8`."""
 
+    state: Any
+    control: Any
     log_metrics, metrics_format = trainer_pt_utils.log_metrics, trainer_pt_utils.metrics_format
     save_metrics, save_state = trainer_pt_utils.save_metrics, trainer_pt_utils.save_state
 
