@@ -171,10 +171,12 @@ def test_the_flags_keep_overrides_and_too_little_host_memory_is_named(tmp_path, 
     assert main([*line, "--offload", "none"]) == 2 and "It takes" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_linear_attention_keeps_whole_rows_in_proportion_to_their_length():
     def kept(length):
         model, task = sennit.open_model(release_config("Qwen/Qwen3.5-35B-A3B")), task_for(1, seq_len=length)
         return Anatomy(model, task, Options(), torch.bfloat16).blocks[0].kept
 
     short, long = kept(2**10), kept(2**17)
-    assert long.mixed > long.whole and long.mixed == pytest.approx(2**7 * short.mixed, rel=0.05)
+    assert long.mixed > long.whole
+    assert (long.mixed, long.widest) == pytest.approx((2**7 * short.mixed, 2**7 * short.widest), rel=0.05)

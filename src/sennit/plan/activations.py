@@ -73,9 +73,10 @@ def measure(
     totals = {path: (blend @ [run[path] for run in runs]).clip(0).round().tolist() for path in runs[0]}
     # Attention by document grows only with the length, though not evenly while a row is about as long as a window.
     for path, sizes in totals.items() if mixers is not None else ():
-        scaled = [size * length / lengths[-1] for size in runs[-1][path]]
-        # A mixer's may grow faster.
-        sizes[:] = [*scaled[:2], *map(max, scaled[2:], sizes[2:])] if scaled[3] else scaled
+        scaled = [size * length / int(lengths[-1]) for size in runs[-1][path]]
+        # Only a mixer that keeps scores grows faster.
+        linear = 2 if sizes[3] > 1.1 * scaled[3] else 4
+        sizes[:linear] = scaled[:linear]
     # Rows may be padded or packed. Only flash attention and attention by document then do without a mask.
     is_masked = mixers is None and model.config._attn_implementation in ON_THE_CPU
     masked = {

@@ -1,6 +1,7 @@
 """Tries all layouts, and ranks those that fit."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -126,7 +127,10 @@ def _steps(
             }
             if options.micro_batch or anatomy.couples_rows or leanest:
                 sizes = {options.micro_batch or options.rows_together}
-            for zero, recompute, rows in itertools.product((1, 2, 3), (False, True)[: 1 + bool(anatomy.blocks)], sizes):
+            stages, recomputing = [1, 2, 3], [False, True][: 1 + bool(anatomy.blocks)]
+            if leanest:
+                stages, recomputing = stages[-1:], recomputing[-1:]
+            for zero, recompute, rows in itertools.product(stages, recomputing, sizes):
                 settings: dict[str, Any] = {"zero": zero, "recompute": recompute, "micro_batch": rows}
                 yield PlannedStep(anatomy, task, layout, replace(grid, **settings), way.optimizer)
 
@@ -151,25 +155,28 @@ def _timed(step: PlannedStep, memory: Memory) -> Estimate:
 
 
 def _nothing_fits(anatomy: Anatomy, task: Workload, options: Options, ways: Sequence[Saving]) -> str:
-    def leanest(ranks: int) -> Iterator[PlannedStep]:
-        return (step for way in ways for step in _steps(anatomy, replace(task, ranks=ranks), options, way, True))
+    def leanest(ranks: int, ways: Sequence[Saving]) -> list[tuple[float, PlannedStep]]:
+        steps = (step for way in ways for step in _steps(anatomy, replace(task, ranks=ranks), options, way, True))
+        return sorted(((sum(_fullest(step)) / USABLE, step) for step in steps), key=lambda each: each[0])
 
-    def needs(ranks: int) -> Iterator[float]:
-        return (sum(_fullest(step)) / USABLE for step in leanest(ranks) if _fits_host(step))
-
-    on_device = (step for step in leanest(task.ranks) if sum(_fullest(step)) <= USABLE * task.memory)
-    on_host = min(map(_host_bytes, on_device), default=0)
-    if on_host or not any(needs(task.ranks)):
-        on_host = on_host or min(map(_host_bytes, leanest(task.ranks)))
+    needs = leanest(task.ranks, ways)
+    on_host = min((_host_bytes(step) for need, step in needs if need <= task.memory), default=0)
+    least, best = next((each for each in needs if _fits_host(each[1])), (0, None))
+    if on_host or best is None:
+        on_host = on_host or min(_host_bytes(step) for _, step in needs)
         return (
             f"No layout fits, for lack of host memory: offload takes {show_bytes(on_host / USABLE)} or more on a "
             f"machine, which has {show_bytes(task.host_memory or 0)}. Use more machines, or --lora-rank."
         )
-    doubled = itertools.takewhile(lambda ranks: ranks <= MOST_RANKS, (task.ranks * 2**n for n in range(1, 17)))
-    enough = next((ranks for ranks in doubled if any(need <= task.memory for need in needs(ranks))), None)
+    ranks, need, earlier = task.ranks, least, math.inf
+    # Doubling the ranks ends where it no longer helps, since each round has many more layouts to try.
+    while task.memory < need < 0.98 * earlier and 2 * ranks <= MOST_RANKS:
+        ranks, earlier = 2 * ranks, need
+        found = leanest(ranks, [Saving(best.optimizer, best.options.offload)])
+        need = next((size for size, step in found if _fits_host(step)), math.inf)
+    enough = ranks if need <= task.memory else None
     more_ranks = f", or {enough:,} ranks" if enough else ". More ranks would not do"
     # Rounded up, so that the amount which is named does fit.
-    least = min(needs(task.ranks))
     least += (2**30 if least >= 2**30 else 2**20) / 20
     return (
         f"No layout fits {task.ranks:,} ranks of {show_bytes(task.memory)}. It takes {show_bytes(least)} a rank"
