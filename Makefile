@@ -13,7 +13,7 @@ OLDEST_PYTHON ?= python3.12
 NEWEST_PYTHON ?= python3.11
 
 .PHONY: test-versions test-oldest test-newest
-.PHONY: bench bench-real models templates setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
+.PHONY: docs bench bench-real models templates setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
 
 setup: $(READY)
 
@@ -25,6 +25,9 @@ $(READY): requirements.txt pyproject.toml
 
 demo: $(READY)
 	$(BIN)/sennit demo
+
+docs: $(READY)
+	$(BIN)/mkdocs build
 
 lint: $(READY)
 	$(BIN)/ruff check

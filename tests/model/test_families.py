@@ -10,6 +10,7 @@ import sennit
 from families import WITH_ROUTER_LOGITS, if_installed, ragged_batch, tiny_model
 from harness import on_ranks
 from installed_families import moe_families, sample_config
+from sennit.model.separation import is_swayed_by_padding
 from sennit.model.shrink import seeded_model, shrink
 from sennit.parallel.tensor.plan import plan_splits
 
@@ -112,3 +113,12 @@ def test_a_hand_written_loop_that_goes_round_the_engine_is_stopped():
 def test_a_norm_that_all_experts_use_gets_every_tokens_gradient(family):
     verdict = sennit.verify(sample_config(family), nproc=4, ep=2, tp=2, zero=3)
     assert verdict, verdict
+
+
+@pytest.mark.parametrize("family", if_installed("kolibri1_1"))
+def test_a_model_that_expects_padding_on_the_left_gets_its_rows_as_they_came(family, caplog):
+    model, batch = seeded_model(shrink(sample_config(family))).eval(), ragged_batch(1, 30, seed=1)
+    assert batch["attention_mask"].sum() < 24, "Some columns must be such as the engine would leave out."
+    expected = model(**batch).loss.item()
+    assert sennit.parallelize(model, None).evaluate(batch).loss == pytest.approx(expected, rel=1e-5)
+    assert "padded on the right" in caplog.text and not is_swayed_by_padding(tiny_model("gpt_oss"))

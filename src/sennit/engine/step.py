@@ -5,10 +5,11 @@
 3. `update` sums the step's numbers over the ranks, clips, and steps the optimizer.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import cache, cached_property, partial, reduce
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from sennit.errors import OptionError
 from sennit.model import traits
 from sennit.model.blueprint import Blueprint
 from sennit.model.host_checks import HostChecks
+from sennit.model.separation import is_swayed_by_padding
 from sennit.objective.batch import Batch, MicroBatch, Share, padding_mask
 from sennit.objective.objective import Held, Objective, Tally, Wanted
 from sennit.objective.padding import most_labels, needed_tokens, trimmed
@@ -34,6 +36,8 @@ from sennit.parallel.expert.rebalance import Rebalancer
 from sennit.parallel.pipeline.apply import Pass
 from sennit.parallel.zero.optimizer import moments_of
 from sennit.parallel.zero.update import LossScale, Updater
+
+log = logging.getLogger("sennit")
 
 
 class Step:
@@ -156,6 +160,8 @@ class Step:
             and not any(getattr(block, "gradient_checkpointing", False) for block in self.blueprint.blocks)
         )
         is_needed = needed_tokens(tokens) if may_skip else None
+        if is_needed is not None and self._is_swayed_by_padding:
+            is_needed = None
         if is_needed is not None and self.trims_rows:
             tokens, is_needed = trimmed(tokens, is_needed)
         documents = context.documents_of(tokens, reads_padding=reads_output)
@@ -165,6 +171,18 @@ class Step:
             tokens, is_needed = documents.share(tokens), documents.own_columns(is_needed, False)
         gives_labels = is_own or (reads_output and tally.wanted is Wanted.LOSS)
         return Held(micro, tokens, documents, is_needed, gives_labels, reads_output, may_skip)
+
+    @cached_property
+    def _is_swayed_by_padding(self) -> bool:
+        """Such a model gets its rows just as they came. Rotary angles that follow the length are dealt with apart."""
+        is_swayed = not self.objective.balancing.rotaries and is_swayed_by_padding(self.blueprint.skeleton)
+        if is_swayed:
+            log.warning(
+                "%s gives a row another result when it is padded on the right, and so it does here. To learn what "
+                "inference needs, pad on the left, or use rows with no padding.",
+                type(self.model).__name__,
+            )
+        return is_swayed
 
     def forward(self, held: Held, tally: Tally, finish: Callable[..., Any]) -> Any:
         """One micro-batch. `finish` gets the balance terms' sums, and the function that makes the loss from those."""

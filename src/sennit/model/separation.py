@@ -1,4 +1,4 @@
-"""Finds out, by trial, whether a stock model by itself keeps the documents of a packed row apart."""
+"""Finds out, by trial, whether a stock model by itself keeps a row's documents, and its padding, apart."""
 
 import copy
 from typing import Any
@@ -29,6 +29,22 @@ def separates_documents(model: Any) -> bool | None:
             return _passes_trial(small_twin(model))
     except Exception:  # A model that cannot be shrunk, or takes no positions, fails in a way of its own.
         return None
+
+
+@torch.no_grad()
+def is_swayed_by_padding(model: Any) -> bool:
+    """Whether padding at a row's end changes its real tokens' logits, as in models that expect it at the start."""
+    ids, real = torch.arange(3, 3 + 2 * (FIRST + SECOND))[None], FIRST + SECOND
+    mask = (torch.arange(2 * real) < real).long()[None]
+    try:
+        twin = small_twin(model)
+        alone, padded = (
+            twin(input_ids=ids[:, :length], attention_mask=mask[:, :length], **training_keywords(twin)).logits[:, :real]
+            for length in (real, 2 * real)
+        )
+    except Exception:  # As above.
+        return False
+    return bool((padded - alone).norm() > 1e-3 * alone.norm())
 
 
 def _passes_trial(model: Any) -> bool:

@@ -1,0 +1,41 @@
+site_name: Sennit
+site_dir: build/site
+theme: readthedocs
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - tutorial.md
+  - Guides:
+      - train.md
+      - recipes.md
+      - data.md
+      - images.md
+      - lora.md
+      - small-machines.md
+      - long-rows.md
+      - post-training.md
+      - trainer.md
+      - moving.md
+      - own-models.md
+      - upcycle.md
+      - layouts.md
+      - plan.md
+      - verify.md
+      - bench.md
+      - report.md
+      - gpu.md
+      - clusters.md
+  - Reference:
+      - reference.md
+      - tensor-parallel.md
+      - pipelines.md
+      - rebalance.md
+      - checkpoints.md
+      - models.md
+      - templates.md
+      - performance.md
+      - glossary.md
+  - architecture.md

@@ -1,0 +1,81 @@
+"""Each recipe fits the GPUs that it names, by the plan, and runs in its own layout on a shrunk model."""
+
+import json
+import math
+import tomllib
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from releases import release_config
+from runs import column
+from sennit.cli import app, main
+from sennit.data.options import DataOptions
+from sennit.files.quantized import format_of
+from sennit.model.building import build_model, stored_dtype
+from sennit.model.quantizing import packing_like
+from sennit.options import Options
+from sennit.plan.anatomy import Anatomy
+from sennit.plan.search import USABLE, estimate
+from sennit.plan.workload import Speeds, Workload, parse_bytes
+from sennit.train.model import with_trainable_weights
+from sennit.train.settings import Job
+from shipped import write_release
+
+RECIPES = sorted((Path(__file__).parents[2] / "examples/recipes").glob("*.toml"), key=lambda path: path.stem[::-1])
+SHRUNK = {"qwen3-30b": "Qwen3-MoE", "qwen3.5-35b": "Qwen3.5-MoE", "gpt-oss-20b": "gpt-oss"}
+each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+
+
+def test_there_is_a_recipe_of_each_kind_for_each_model():
+    assert {path.stem for path in RECIPES} == {
+        f"{m}-{kind}" for m in SHRUNK for kind in ("qlora", "full", "long", "dpo")
+    }
+    assert len({tomllib.loads(path.read_text())["out"] for path in RECIPES}) == len(RECIPES)
+
+
+@each_recipe
+@pytest.mark.sweep(12)
+def test_it_fits_what_it_names(recipe):
+    given = app.parse_args(["train", "--config", str(recipe), "--data", "chats.jsonl"])[1].arguments
+    job = Job(given["settings"], given["options"], given.get("data_options", DataOptions()))
+    settings, options, config = (
+        job.settings,
+        Options(**job.options.keywords("cuda")),
+        release_config(job.settings.model),
+    )
+    packing, memory = format_of(config.to_dict(), settings.model), parse_bytes(settings.memory)
+    model = with_trainable_weights(build_model(config, False, {}), settings, train_vision=False)
+    rows = settings.batch * options.rows_together
+    task = Workload(settings.nproc, 8, memory, rows, settings.seq_len, "cuda", Speeds.usual("cuda", "bf16"))
+    anatomy = Anatomy(model, task, options, stored_dtype(config), packing and partial(packing_like, packing.like))
+    peak = sum(estimate(anatomy, task, options, settings.optimizer or "adamw").memory)
+    print(f"{recipe.stem}: {peak / 2**30:.1f} GiB of {settings.memory}")
+    assert memory / 4 < peak <= USABLE * memory
+
+
+@each_recipe
+@pytest.mark.sweep(12)
+def test_it_runs_on_a_shrunk_model(recipe, tmp_path):
+    write_release(SHRUNK[recipe.stem.rpartition("-")[0]], model := tmp_path / "model")
+    answers = {"chosen": "Reef.", "rejected": "Granny."} if "dpo" in recipe.stem else {"completion": "Reef."}
+    (data := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Knot?", **answers}))
+    line = ["train", "--config", recipe, "--model", model, "--data", data, "--out", tmp_path / "run"]
+    line += [
+        "--cache-dir",
+        tmp_path / "cache",
+        "--steps",
+        3,
+        "--batch",
+        2,
+        "--seq-len",
+        32,
+        "--lr",
+        3e-3,
+        "--warmup",
+        0,
+    ]
+    assert main([*map(str, line), "--precision", "bf16"]) == 0
+    first, *_, last = column(tmp_path / "run", "loss")
+    assert math.isfinite(first) and last < first
