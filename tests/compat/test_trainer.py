@@ -3,6 +3,7 @@
 import warnings
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -12,6 +13,7 @@ from families import ragged_batch, tiny_model
 from harness import on_ranks
 from runs import weights
 from sennit import OptionError, StorageError
+from sennit.cli import main
 from sennit.compat.transformers import Trainer
 from sennit.train.demo import write_untrained_model
 
@@ -29,7 +31,9 @@ def accuracy(prediction):
     return {"accuracy": (chosen == labels)[labels != -100].mean()}
 
 
-def script(kind, folder, ranks=1, resume=None, collator=None, streams=False, callbacks=(), layout=None, **arguments):
+def script(
+    kind, folder, ranks=1, resume=None, collator=None, streams=False, lora=False, callbacks=(), layout=None, **arguments
+):
     """Random rows cannot be learned, so the held-out loss rises, and the run stops early."""
     write_untrained_model(own := folder / f"tokenizer-{torch.distributed.get_rank() if ranks > 1 else 0}")
     tokenizer = transformers.AutoTokenizer.from_pretrained(own, pad_token="!")
@@ -41,8 +45,9 @@ def script(kind, folder, ranks=1, resume=None, collator=None, streams=False, cal
     rows = chats(19, 1)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         args = transformers.TrainingArguments(str(folder), **settings | arguments)
+    model = tiny_model("mixtral")
     trainer = kind(
-        model=tiny_model("mixtral"),
+        model=peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])) if lora else model,
         args=args,
         data_collator=collator or transformers.DataCollatorForSeq2Seq(tokenizer),
         train_dataset=rows.to_iterable_dataset() if streams else rows,
@@ -99,6 +104,8 @@ def test_a_stock_script_gives_the_same_losses_and_resumes(stock, layout, tmp_pat
         {"train_sampling_strategy": "sequential", "optim": "sgd", "max_grad_norm": 0, "num_train_epochs": 1.5},
         {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_steps": 2, "gradient_checkpointing": True},
         {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0}, "data_seed": 3},
+        {"lora": True, "max_steps": 4},
+        {"collator": transformers.DataCollatorWithFlattening(), "per_device_eval_batch_size": 7, "max_steps": 4},
     ],
     ids=lambda arguments: next(iter(arguments)),
 )
@@ -106,6 +113,14 @@ def test_other_arguments_are_honoured(arguments, tmp_path):
     assert_same_history(
         *(script(kind, tmp_path / kind.__module__, **arguments) for kind in (Trainer, transformers.Trainer))
     )
+
+
+def test_a_stream_resumes_in_its_second_epoch_and_a_checkpoint_exports(tmp_path):
+    arguments = {"streams": True, "max_steps": 6, "load_best_model_at_end": False, "metric_for_best_model": "loss"}
+    unbroken = script(Trainer, tmp_path, **arguments)
+    assert_same_history(script(Trainer, tmp_path, resume=tmp_path / "checkpoint-4", **arguments), unbroken, 0)
+    assert main(["export", str(tmp_path / "checkpoint-6"), str(tmp_path / "out")]) == 0
+    reference.assert_equal_tensors(*(dict(sorted(weights(it).items())) for it in (tmp_path / "out", tmp_path)), 0)
 
 
 class StopsOnOneRank(transformers.TrainerCallback):

@@ -12,17 +12,18 @@ from sennit.train.settings import Settings
 
 
 def build_optimizer(model: torch.nn.Module, settings: Settings, precision: str) -> torch.optim.Optimizer:
-    matrices = hidden_matrices(model) if settings.optimizer == "muon" else set()
+    is_muon = settings.optimizer == "muon"
+    matrices = hidden_matrices(model) if is_muon else set()
     groups = defaultdict[tuple[bool, bool], list[torch.nn.Parameter]](list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             # Stacked experts have biases of two dimensions.
             groups[parameter.ndim > 1 and not name.endswith("bias"), parameter in matrices].append(parameter)
     filled: list[dict[str, Any]] = [
-        {"params": groups[decays, use_muon], "decays": decays} | ({"use_muon": use_muon} if matrices else {})
+        {"params": groups[decays, use_muon], "decays": decays} | ({"use_muon": use_muon} if is_muon else {})
         for decays, use_muon in sorted(groups, reverse=True)
     ]
-    if settings.optimizer == "muon":
+    if is_muon:
         return Muon(
             filled, settings.lr, adjust_lr_fn="match_rms_adamw", precision="fp32" if precision == "fp32" else "bf16"
         )

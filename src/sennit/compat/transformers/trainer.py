@@ -79,7 +79,6 @@ class Trainer:
         self.optimizer = self.optimizer or build_optimizer(args, model, optimizer_cls_and_kwargs)
         self.engine = parallelize(model, self.optimizer, **engine_options(args, model) | options)
         self._world, self._batches = World.join(), Batches(args, model, self.data_collator, self.engine)
-        self._unlogged: list[Report] = []
         self._rate = args.learning_rate
 
         progress = transformers.PrinterCallback if args.disable_tqdm else transformers.ProgressCallback
@@ -109,13 +108,15 @@ class Trainer:
             load_checkpoint(self, resume_from_checkpoint, self._world) if resumes else transformers.TrainerState()
         )
         state, started, losses = self.state, time.time(), list[float]()
+        # A stream's epoch has no known length, so the stored run counted it in its own `max_steps`.
+        epoch, has_length = int(state.epoch or 0), trainer_utils.has_length(self.train_dataset)
+        done = round((state.epoch or 0) % 1 * (in_epoch if has_length else state.max_steps))
         state.max_steps, state.num_train_epochs = steps, math.ceil(steps / in_epoch)
         state.train_batch_size = args.per_device_train_batch_size
         state.compute_steps(args, steps)
         self._tell("on_train_begin")
         if args.eval_on_start:
             self.evaluate()
-        epoch, done = divmod(state.global_step, in_epoch)
         while state.global_step < steps and not self.control.should_training_stop:
             losses += self._run_epoch(epoch, 0 if args.ignore_data_skip else done, in_epoch)
             epoch, done = epoch + 1, 0
@@ -160,6 +161,7 @@ class Trainer:
 
     def _begin(self, state: Any) -> None:
         self.state, self.control = state, transformers.TrainerControl()
+        self._unlogged: list[Report] = []
         state.is_world_process_zero = self.is_world_process_zero()
         state.is_local_process_zero = self.is_local_process_zero()
 

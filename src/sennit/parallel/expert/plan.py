@@ -8,6 +8,7 @@ from torch import nn
 from sennit.core.groups import Groups
 from sennit.core.layout import even_share
 from sennit.core.weights import Weight, weights_in
+from sennit.core.world import Group
 from sennit.errors import ModelError
 from sennit.model.blueprint import Blueprint
 from sennit.model.structure import find_experts, joined
@@ -50,8 +51,11 @@ class ExpertPlan:
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
         """At first each rank gets an even run of a layer's experts, as `Placement.even` says."""
         for weight in (weight for weight in weights if weight.name in self._common and weight.held):
-            # It is stored as a dense weight, but each TP rank uses it on other tokens.
-            weight.replicate_over(groups.along("tp"), summed=True)
+            # Each rank of the stage uses it on other tokens. It stays whole, since a block's FSDP unit cannot reach
+            # into that of its experts.
+            for group in (groups.along("tp"), weight.replicas):
+                weight.replicate_over(group, summed=True)
+            weight.replicas = Group()
         for weight in (weight for weight in weights if weight.name in self._layer_of):
             path = self._layer_of[weight.name]
             module, group = self.layers[path], groups.along("ep", self.own_degrees[path])
