@@ -59,7 +59,7 @@ def reference(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Te
         return shares @ value[:, :, first:stop]
 
     size = max(16, SCORES_AT_ONCE // (documents * heads * length))
-    if size >= length:
+    if length <= min(size, query.shape[3]):  # Its scores then take no more room than its queries.
         return block(query, 0)
     blocks = zip(query.split(size, 2), itertools.count(0, size))
     return torch.cat([checkpoint(block, *each, use_reentrant=False) for each in blocks], dim=2)
