@@ -3,6 +3,7 @@
 import json
 import math
 import tomllib
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -40,13 +41,10 @@ def test_there_is_a_recipe_of_each_kind_for_each_model():
 def test_it_fits_what_it_names(recipe):
     given = app.parse_args(["train", "--config", str(recipe), "--data", "chats.jsonl"])[1].arguments
     job = Job(given["settings"], given["options"], given.get("data_options", DataOptions()))
-    settings, options, config = (
-        job.settings,
-        Options(**job.options.keywords("cuda")),
-        release_config(job.settings.model),
-    )
+    settings, options = job.settings, Options(**job.options.keywords("cuda"))
+    config = release_config(settings.model)
     packing, memory = format_of(config.to_dict(), settings.model), parse_bytes(settings.memory)
-    model = with_trainable_weights(build_model(config, False, {}), settings, train_vision=False)
+    model = with_trainable_weights(build_model(deepcopy(config), False, {}), settings, train_vision=False)
     rows = settings.batch * options.rows_together
     task = Workload(settings.nproc, 8, memory, rows, settings.seq_len, "cuda", Speeds.usual("cuda", "bf16"))
     anatomy = Anatomy(model, task, options, stored_dtype(config), packing and partial(packing_like, packing.like))
@@ -62,20 +60,7 @@ def test_it_runs_on_a_shrunk_model(recipe, tmp_path):
     answers = {"chosen": "Reef.", "rejected": "Granny."} if "dpo" in recipe.stem else {"completion": "Reef."}
     (data := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Knot?", **answers}))
     line = ["train", "--config", recipe, "--model", model, "--data", data, "--out", tmp_path / "run"]
-    line += [
-        "--cache-dir",
-        tmp_path / "cache",
-        "--steps",
-        3,
-        "--batch",
-        2,
-        "--seq-len",
-        32,
-        "--lr",
-        3e-3,
-        "--warmup",
-        0,
-    ]
-    assert main([*map(str, line), "--precision", "bf16"]) == 0
+    line += ["--cache-dir", tmp_path / "cache", "--steps", 3, "--batch", 2, "--seq-len", 32]
+    assert main([*map(str, line), "--lr", "3e-3", "--warmup", "0", "--precision", "bf16"]) == 0
     first, *_, last = column(tmp_path / "run", "loss")
     assert math.isfinite(first) and last < first
