@@ -61,14 +61,20 @@ class Clock(transformers.TrainerCallback):
         self.seconds.append(time.perf_counter() - self._start)
 
 
-def theirs(ranks: int, experts: str) -> tuple[float, float]:
+def save_pairs(folder: str) -> None:
+    """TRL's ranks share the reference's log-probabilities through a file beside the data."""
+
     def text(ids: torch.Tensor) -> str:
         return "".join(f" w{each}" for each in ids.tolist())
 
+    rows = [{"prompt": text(a[:PROMPT]), "chosen": text(a[PROMPT:]), "rejected": text(b[PROMPT:])} for a, b in IDS]
+    datasets.Dataset.from_list(rows).save_to_disk(folder)
+
+
+def theirs(ranks: int, experts: str, pairs: str) -> tuple[float, float]:
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{each}": each for each in range(WORDS)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0")
-    rows = [{"prompt": text(a[:PROMPT]), "chosen": text(a[PROMPT:]), "rejected": text(b[PROMPT:])} for a, b in IDS]
     if ranks == 1:
         torch.distributed.destroy_process_group()
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
@@ -81,8 +87,9 @@ def theirs(ranks: int, experts: str) -> tuple[float, float]:
             **{"max_steps": STEPS, "per_device_train_batch_size": PAIRS // ranks, "logging_steps": 1},
             **{"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "ddp_find_unused_parameters": False},
             ddp_backend="gloo" if ranks > 1 else None,
+            router_aux_loss_coef=0.0,  # Its default adds a balance term, which the Sennit side does not compute.
         )
-        data, clock = datasets.Dataset.from_list(rows), Clock()
+        data, clock = datasets.load_from_disk(pairs), Clock()
         trainer = trl.DPOTrainer(
             stock_model(experts), args=config, train_dataset=data, processing_class=tokenizer, callbacks=[clock]
         )
@@ -96,7 +103,10 @@ def main() -> int:
     os.environ.update(ENVIRONMENT, CUDA_VISIBLE_DEVICES="")
     results = {"Sennit, 2 ranks, ep=2": run_ranks(ours, 2, 2)[0]}
     for ranks, experts in itertools.product((2, 1), ("grouped_mm", "eager")):
-        results[f"TRL, {ranks} of {2 // ranks} threads, {experts}"] = run_ranks(theirs, ranks, ranks, experts)[0]
+        with tempfile.TemporaryDirectory() as pairs:
+            save_pairs(pairs)
+            name = f"TRL, {ranks} of {2 // ranks} threads, {experts}"
+            results[name] = run_ranks(theirs, ranks, ranks, experts, pairs)[0]
     print("| | seconds a step | last loss |\n|---|---|---|")
     for name, (seconds, loss) in results.items():
         print(f"| {name} | {seconds:.2f} | {loss:.4f} |")
