@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 
 import datasets
 import tokenizers
@@ -21,7 +22,7 @@ import sennit
 from sennit.core.launch import run_ranks
 from sennit.objective.preference import PreferenceLoss, count_pairs
 
-PAIRS, PROMPT, ANSWER, WORDS, STEPS, WARM_UP, TARGET = 4, 192, 64, 8192, 6, 2, 1.3
+PAIRS, PROMPT, ANSWER, WORDS, STEPS, WARM_UP, ROUNDS, TARGET = 4, 192, 64, 8192, 6, 2, 3, 1.3
 SIZES = {"hidden_size": 512, "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
 SIZES |= {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 192, "vocab_size": WORDS}
 IDS = torch.randint(1, WORDS, (PAIRS, 2, PROMPT + ANSWER), generator=torch.manual_seed(0))
@@ -99,18 +100,27 @@ def theirs(ranks: int, experts: str, pairs: str) -> tuple[float, float]:
     return statistics.median(clock.seconds[WARM_UP:]), trainer.state.log_history[STEPS - 1]["loss"]
 
 
+def run_theirs(ranks: int, experts: str) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as pairs:
+        save_pairs(pairs)
+        return run_ranks(theirs, ranks, ranks, experts, pairs)[0]
+
+
 def main() -> int:
     os.environ.update(ENVIRONMENT, CUDA_VISIBLE_DEVICES="")
-    results = {"Sennit, 2 ranks, ep=2": run_ranks(ours, 2, 2)[0]}
+    contenders = {"Sennit, 2 ranks, ep=2": lambda: run_ranks(ours, 2, 2)[0]}
     for ranks, experts in itertools.product((2, 1), ("grouped_mm", "eager")):
-        with tempfile.TemporaryDirectory() as pairs:
-            save_pairs(pairs)
-            name = f"TRL, {ranks} of {2 // ranks} threads, {experts}"
-            results[name] = run_ranks(theirs, ranks, ranks, experts, pairs)[0]
-    print("| | seconds a step | last loss |\n|---|---|---|")
-    for name, (seconds, loss) in results.items():
-        print(f"| {name} | {seconds:.2f} | {loss:.4f} |")
-    own, *others = (seconds for seconds, _ in results.values())
+        contenders[f"TRL, {ranks} of {2 // ranks} threads, {experts}"] = partial(run_theirs, ranks, experts)
+    runs = {name: [run()] for name, run in contenders.items()}
+    # A machine's speed drifts, so those that could win take turns.
+    fastest_peer = min(its[0][0] for its in list(runs.values())[1:])
+    for _, name in itertools.product(range(ROUNDS - 1), runs):
+        if runs[name][0][0] < 1.5 * fastest_peer:
+            runs[name].append(contenders[name]())
+    print("| | seconds a step, in each round | last loss |\n|---|---|---|")
+    for name, its in runs.items():
+        print(f"| {name} | {', '.join(f'{seconds:.2f}' for seconds, _ in its)} | {its[0][1]:.4f} |")
+    own, *others = (statistics.median(seconds for seconds, _ in its) for its in runs.values())
     print(f"Sennit is {min(others) / own:.2f} times as fast as the fastest.")
     return int(min(others) < TARGET * own)
 
