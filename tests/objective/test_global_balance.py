@@ -11,7 +11,10 @@ from collective_order import replay
 from drawn_layouts import layouts
 from families import awkward_batches, deep, tiny_config, tiny_model
 from harness import on_ranks
+from installed_families import sample_config
 from parity import train_engine, train_on_stand_in
+from sennit.model.shrink import seeded_model, shrink
+from sennit.verification.samples import ragged_batch, without_randomness
 
 GLOBAL = {"balance": "global", "balance_weight": 0.5}
 
@@ -88,3 +91,16 @@ def test_it_needs_no_micro_batch_of_one_row_and_verify_knows_it():
     model = tiny_model("mixtral")
     assert sennit.parallelize(model, reference.sgd(model), **GLOBAL).micro_batch is None
     assert sennit.verify(tiny_config("mixtral"), nproc=2, ep=2, micro_batch=2, z_weight=0.1, **GLOBAL)
+
+
+@pytest.mark.parametrize("family", ["longcat_flash", "zaya", "inkling2_loop_text"])
+@pytest.mark.sweep(2)
+def test_routers_with_outputs_past_the_experts_and_layers_that_run_twice(family):
+    config, reports = shrink(sample_config(family), ep=2, tp=1, layers=2), []
+    for balance in ("layer", "global"):
+        model = without_randomness(seeded_model(config))
+        engine = sennit.parallelize(model, reference.sgd(model), balance=balance, balance_weight=0.5, micro_batch=3)
+        reports.append(engine.step(ragged_batch(3, 11, 100)))
+    whole_batch_at_once, ours = ((report.aux_loss, report.grad_norm) for report in reports)
+    assert ours == pytest.approx(whole_batch_at_once, rel=1e-5)
+    assert sennit.verify(config, nproc=2, ep=2, micro_batch=1, **GLOBAL)

@@ -27,7 +27,7 @@ from sennit.model.separation import is_swayed_by_padding
 from sennit.objective.batch import Batch, MicroBatch, Share, padding_mask
 from sennit.objective.objective import Held, Objective, Tally, Wanted
 from sennit.objective.padding import most_labels, needed_tokens, trimmed
-from sennit.objective.routing import Routing
+from sennit.objective.routing import RouterCounts, Routing
 from sennit.objective.trials import Trials
 from sennit.options import Options
 from sennit.parallel.apply import Parallel
@@ -105,14 +105,19 @@ class Step:
 
         Outside a pipeline all ranks finish their first forward together, and that one counts for itself.
         """
-        ahead, pipeline = replace(self.objective.new_tally(tally.share), taught=tally.taught), self.parallel.pipeline
+        mine, pipeline = RouterCounts(), self.parallel.pipeline
+        ahead = replace(self.objective.new_tally(tally.share), taught=tally.taught, router_counts=mine)
         with self.without_gradients(evaluating=False):
             self._run(tally.share.micro_batches[0 if pipeline else 1 :], ahead, None)
+        tally.router_counts = mine
 
         @cache
-        def batch_counts() -> Sequence[Tensor]:
-            mine = (ahead.counts + tally.counts) * (self.groups.along("tp").index == 0)
-            return self.world.everyone.all_reduce(mine).split(self.objective.watch.sizes)
+        def batch_counts() -> RouterCounts:
+            tally.router_counts, totals = None, RouterCounts()
+            on_host = {key: counts.cpu() for key, counts in mine.items() if self.groups.along("tp").index == 0}
+            for key, counts in (item for each in self.world.gather_objects(on_host) for item in each.items()):
+                totals[key] = totals.get(key, 0) + counts
+            return self.to_device(totals)
 
         tally.batch_counts = batch_counts
         if pipeline:
@@ -195,6 +200,8 @@ class Step:
         def then(output: Any, routing: Routing) -> Any:
             if not micro.is_filler:
                 objective.watch.add_counts(routing, tally.counts)
+                if tally.router_counts is not None:
+                    routing.add_router_counts(tally.router_counts)
             routing.batch_counts = tally.batch_counts()
             if held.reads_output and tally.wanted is Wanted.LOSS:
                 objective.show_router_logits(output, routing)

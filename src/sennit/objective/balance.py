@@ -68,8 +68,8 @@ class GlobalBalance(LayerBalance):
         if routing.batch_counts is None:
             return []
         terms = []
-        for scores, choices in zip(routing.scores, routing.choices(), strict=True):
-            counts, k = routing.batch_counts[choices.layer], choices.experts.shape[1]
+        for key, scores, choices in routing.runs():
+            counts, k = routing.batch_counts[key], choices.experts.shape[1]
             terms.append(switch_loss(counts, _summed_probabilities(scores, choices), counts.sum() / k)[None])
         return [torch.cat([term, torch.ones_like(term)]) for term in routing.totals(terms)]
 

@@ -3,7 +3,7 @@
 Each micro-batch's loss is divided by the whole batch's count here. After that, gradients are only ever summed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NoReturn
@@ -21,7 +21,7 @@ from sennit.objective.balancing import Balancing
 from sennit.objective.batch import Batch, Cutter, MicroBatch, Share, count_tokens
 from sennit.objective.by_token import lasting, lazily, token_losses
 from sennit.objective.router_replay import RouterReplay
-from sennit.objective.routing import Routing
+from sennit.objective.routing import RouterCounts, Routing
 from sennit.objective.task import Task, first_output
 from sennit.options import Options
 from sennit.parallel.apply import Parallel
@@ -73,8 +73,10 @@ class Tally:
     """The teacher's."""
     head: dict[str, Tensor] | None = None
     """A teacher's copy of its head, if ZeRO frees that after each pass."""
-    batch_counts: Callable[[], Sequence[Tensor] | None] = lambda: None
-    """For a global balance term. The ranks first call it together, when each has counted all its tokens."""
+    router_counts: RouterCounts | None = None
+    """This rank's, if a global balance term needs them."""
+    batch_counts: Callable[[], RouterCounts | None] = lambda: None
+    """All ranks'. The ranks first call it together, when each has counted all its tokens."""
 
 
 class _OnOtherStages:

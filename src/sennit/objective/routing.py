@@ -1,5 +1,6 @@
 """Watches the routers during a pass, and counts each expert's tokens."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,12 @@ from sennit.core.collectives import reduce_from
 from sennit.core.world import Group
 from sennit.moe.counting import count_choices
 from sennit.moe.experts import ExpertList, GatedExperts
+
+RouterCounts = dict[tuple[int, int], torch.Tensor]
+"""Tokens for each of a router's outputs, by the layer's place and its run in the pass: a looped model has several.
+
+A router may have more outputs than its layer has experts, for choices that pass a token on unchanged.
+"""
 
 
 class Choices(NamedTuple):
@@ -41,8 +48,8 @@ class Routing:
     scores: list[Scores] = field(default_factory=list)
     peers: Group = field(default_factory=Group)
     """The ranks that have the other tokens of the same rows."""
-    batch_counts: Sequence[torch.Tensor] | None = None
-    """For each layer, its experts' tokens in the whole batch. Only `balance="global"` has them counted."""
+    batch_counts: RouterCounts | None = None
+    """Those of the whole batch. Only `balance="global"` has them counted."""
 
     def totals(self, by_layer: list[torch.Tensor]) -> list[torch.Tensor]:
         """Turns sums over this rank's tokens into sums over the micro-batch's."""
@@ -62,6 +69,17 @@ class Routing:
                 yield Choices(index, raw % experts, self.mask(raw) & (raw[:, 0] < 2 * experts), raw >= experts)
             else:
                 yield Choices(index, raw, self.mask(raw))
+
+    def runs(self) -> Iterator[tuple[tuple[int, int], Scores, Choices]]:
+        """Each run of a router, with its key in `RouterCounts`."""
+        runs = Counter[int]()
+        for scores, choices in zip(self.scores, self.choices(), strict=True):
+            runs[choices.layer] += 1
+            yield (choices.layer, runs[choices.layer]), scores, choices
+
+    def add_router_counts(self, totals: RouterCounts) -> None:
+        for key, scores, choices in self.runs():
+            totals[key] = totals.get(key, 0) + count_choices(choices.experts, choices.is_token, scores.logits.shape[-1])
 
 
 class RoutingWatch:

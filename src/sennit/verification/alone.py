@@ -198,7 +198,8 @@ class Alone:
         if not self._layers:  # Llama-4 runs every expert, and only the logits show which ones count.
             seen.choices = [("", each.topk(self._config.num_experts_per_tok).indices) for each, _ in seen.scores]
         for place, (path, choices) in enumerate(seen.choices):
-            layer: Any = self._layers.get(path, seen.scores and range(seen.scores[place][0].shape[-1]))
+            # A router may have more outputs than there are experts, for choices that pass a token on unchanged.
+            layer: Any = range(seen.scores[place][0].shape[-1]) if seen.scores else self._layers[path]
             experts = len(layer) if isinstance(layer, nn.ModuleList | range) else len(layer.down_proj)
             # Sennit's own layer adds `experts` to a dropped choice, and gives `2 * experts` for padding.
             choices = choices.flatten(0, -2)
