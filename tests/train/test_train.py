@@ -218,5 +218,5 @@ def test_precision_follows_the_device_unless_it_is_given():
 
 
 def test_a_skipped_step_is_still_valid_json(tmp_path):
-    Metrics(tmp_path / "metrics.jsonl", done=0).record({"grad_norm": math.inf, "skipped": True})
-    assert (tmp_path / "metrics.jsonl").read_text() == '{"grad_norm": null, "skipped": true}\n'
+    Metrics(tmp_path / "metrics.jsonl", done=0).record({"step": 1, "grad_norm": math.inf, "skipped": True})
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1, "grad_norm": null, "skipped": true}\n'

@@ -72,7 +72,7 @@ def with_trainable_weights(model: Any, settings: Settings, train_vision: bool, t
     chosen = _matching(stock, settings.trainable) if settings.trainable else set()
     chosen |= set(token_tables(stock) if settings.add_token else ())
     if settings.lora_rank is not None:
-        targets = targets or choose_targets(model, [str(name) for name in settings.lora_targets], train_vision)
+        targets = targets or choose_targets(model, settings.lora_targets, train_vision)
         model = add_lora(model, settings.lora_rank, settings.lora_alpha, targets)
     elif model is stock:
         model.requires_grad_(not settings.trainable)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from cyclopts import Parameter, Token
 
@@ -20,9 +20,13 @@ TRACKERS = ("wandb", "mlflow", "trackio", "tensorboard")
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
-def _split_at_commas(_: type, tokens: Sequence[Token]) -> tuple[int | str, ...]:
-    items = [item.strip() for token in tokens for item in token.value.split(",")]
-    return tuple(int(item) if item.isdecimal() else item for item in items)
+def _split_at_commas(hint: type, tokens: Sequence[Token]) -> tuple[int | str, ...]:
+    items = tuple(item.strip() for token in tokens for item in token.value.split(","))
+    if int not in get_args(hint):
+        return items
+    for item in (item for item in items if not item.isdecimal()):
+        raise ValueError(f"{item!r} must be a whole number.")
+    return tuple(map(int, items))
 
 
 WITH_COMMAS = Parameter(converter=_split_at_commas, json_list=False)
