@@ -65,9 +65,11 @@ def test_training_equals_one_process(options):
     assert calls > 0
 
 
+@pytest.mark.parametrize("shape", [(300, 200), (700, 90), (90, 700)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_type_that_the_processor_lacks_is_rounded_once(monkeypatch, dtype):
+def test_a_type_that_the_processor_lacks_is_rounded_once(monkeypatch, dtype, shape):
     monkeypatch.setattr(products, "cpu_multiplies", lambda kind: kind == torch.float32)
-    left, right = torch.randn(20, 300).to(dtype), torch.randn(300, 200).to(dtype)
+    monkeypatch.setattr(products, "WIDENED_ELEMENTS", 2**16 if shape[0] == 300 else 1)
+    left, right = torch.randn(20, shape[0]).to(dtype), torch.randn(shape).to(dtype)
     exact = left.double() @ right.double()
     torch.testing.assert_close(products.multiply(left, right).double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4)

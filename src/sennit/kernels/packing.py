@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -65,15 +66,20 @@ class Packing:
             rest = rest[:, _aligned(size) :]
         return views
 
-    def unpack(self, codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """[..., rows, columns]. Every path multiplies in fp32 and rounds once, so all give the same values."""
+    def unpack(
+        self, codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32, spent: Tensor | None = None
+    ) -> Tensor:
+        """[..., rows, columns]. Every path multiplies in fp32 and rounds once, so all give the same values.
+
+        `spent` is an earlier result of the same shape, which may be overwritten.
+        """
         is_regular = self.bits == 4 and self.columns % self.block == 0 and self.block % 32 == 0 and codes.numel() > 0
         if is_regular and self.format == "nf4" and codes.is_cuda and _has_bitsandbytes():
             shape = *codes.shape[:-1], self.columns
             flat = codes.reshape(-1, 1).contiguous(), scales.flatten().contiguous()
             return torch.ops.bitsandbytes.dequantize_4bit(*flat, self.block, "nf4", shape, dtype)
         if is_regular and codes.is_cpu and native.takes(values := torch.empty(0, dtype=dtype)):
-            values = values.new_empty(*codes.shape[:-1], self.columns)
+            values = values.new_empty(*codes.shape[:-1], self.columns) if spent is None else spent
             read = codes.contiguous(), scales.float().contiguous(), _table(self.format, codes.device)
             native.call("unpack_nibbles", dtype, scales.numel(), self.block, self._first_shift, *read, values)
             return values
@@ -151,6 +157,19 @@ class PackedStack:
             for rows, *parts in zip(chunks, *rooms, strict=True):
                 for room, part in zip(parts, self.packing.pack(rows.to(expert.device)), strict=True):
                     room.copy_(part)
+
+
+class ExpertByExpert:
+    """Unpacks each expert over the one before. Fresh memory for each would leave gigabytes of holes in the heap."""
+
+    def __init__(self, stack: PackedStack) -> None:
+        self._stack, self._values = stack, cast(Tensor | None, None)
+
+    def __getitem__(self, expert: int) -> Tensor:
+        packing = self._stack.packing
+        codes, scales = packing.parts(self._stack.experts[expert : expert + 1])
+        self._values = packing.unpack(codes[0], scales[0], self._stack.dtype, self._values)
+        return self._values.T if packing.transposed else self._values
 
 
 def _aligned(size: int) -> int:

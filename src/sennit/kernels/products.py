@@ -57,12 +57,22 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, outside autograd."""
     if _suits_onednn(left, right):
         return onednn_linear(left, right.T)
-    if _is_widened(right):
-        # In slabs, since a whole head in fp32 can take gigabytes.
-        wide, slabs = left.float(), right.split(max(256, WIDENED_ELEMENTS // len(right)), dim=1)
-        products = [multiply(wide, slab.float()).to(left.dtype) for slab in slabs]
-        return torch.cat(products, dim=1) if products[1:] else products[0]
-    return left @ right
+    return _widened_product(left, right) if _is_widened(right) else left @ right
+
+
+def _widened_product(left: Tensor, right: Tensor) -> Tensor:
+    """In fp32, and rounded once. It goes in slabs along the longer side, since a whole head in fp32 takes gigabytes."""
+    length = max(256, WIDENED_ELEMENTS // min(right.shape))
+    if len(right) > max(length, right.shape[1]):
+        total = left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
+        for columns, slab in zip(left.split(length, dim=1), right.split(length), strict=True):
+            add_product(total, columns.float(), slab.float())
+        return total.to(left.dtype)
+    wide, product = left.float(), left.new_empty(len(left), right.shape[1])
+    room = torch.empty_like(right[:, :length], dtype=torch.float32)
+    for slab, columns in zip(right.split(length, dim=1), product.split(length, dim=1), strict=True):
+        columns.copy_(multiply(wide, room[:, : slab.shape[1]].copy_(slab)))
+    return product
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:

@@ -96,13 +96,14 @@ def fingerprint(weight: Weight) -> int:
         return 0
     starts, columns = ((places * 0x9E3779B1 >> 13).int() | 1 for places in region.places(shape, stored.device))
     length = max(1, CHUNK_ELEMENTS * (1 if stored.is_cpu else 64) // len(columns))
-    sums = []
-    for rows in stored.detach().reshape(len(starts), -1).split(length):
+    # Made beforehand: a small result that outlived each chunk would keep the allocator from reusing the chunk's memory.
+    sums, matrix = torch.empty_like(starts), stored.detach().reshape(len(starts), -1)
+    for rows, their_sums in zip(matrix.split(length), sums.split(length), strict=True):
         bits = rows if weight.packing else rows.float().view(torch.int32)
         # The halves change places, since the lower one of a widened bf16 is empty.
-        sums.append((bits >> 16).add_(bits << 16).mul_(columns).sum(1, dtype=torch.int32))
+        torch.sum((bits >> 16).add_(bits << 16).mul_(columns), 1, dtype=torch.int32, out=their_sums)
     note_file_progress()
-    return int(torch.cat(sums).mul_(starts).sum(dtype=torch.int32)) % 2**32
+    return int(sums.mul_(starts).sum(dtype=torch.int32)) % 2**32
 
 
 def stored_form(weight: Weight) -> tuple[torch.Tensor, torch.Size, Region]:

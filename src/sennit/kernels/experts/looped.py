@@ -10,6 +10,7 @@ from torch import Tensor
 from sennit.kernels.experts.cpu_steps import steps_for
 from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
 from sennit.kernels.experts.projection import Projection
+from sennit.kernels.packing import ExpertByExpert, PackedStack
 from sennit.kernels.products import common_rows, multiply
 
 BLOCK_ROWS = 1024
@@ -33,7 +34,8 @@ class OneAtATime:
     """
 
     def __init__(self, projection: Projection) -> None:
-        self._stack, self._transposed, self._a, b, self.main_grads = projection
+        stack, self._transposed, self._a, b, self.main_grads = projection
+        self._stack = ExpertByExpert(stack) if isinstance(stack, PackedStack) else stack
         self._b = None if b is None else b.mT.contiguous()  # [experts, rank, out]
 
     def forward(self, expert: int, input: Tensor) -> Tensor:
