@@ -48,12 +48,14 @@ experts interface, then the multimodal MoE ones and some dense ones, and shrinks
 - **Packed**: in the same layout, packed rows give each document's own loss and gradients.
 - **GPU defaults**: in bf16 with `zero=1` on 2 ranks, each with three micro-batches, it is
   [within rounding](verify.md#in-16-bits) of one process. The figures are the error that came closest to its
-  bound, and that bound. These are a GPU's settings, not a GPU. Two results follow the processor's rounding: Gemma-4's
-  own bf16 error is near the 20% that counts as ill-conditioned, and Phi-MoE's choices cannot be pinned.
+  bound, and that bound. These are a GPU's settings, not a GPU.
 - **Files**: saved, opened with `open_model`, trained for a step on 2 ranks and exported. `from_pretrained` then gives
   the engine's logits.
 - **Whole under TP**: the modules that each TP rank holds and runs whole. The result is the same.
 - **Mixers**: the modules that [get whole rows under `cp`](long-rows.md#mixers), one document at a time.
+
+Two families' results follow the processor's rounding. The shrunk Gemma-4 magnifies rounding so much that it can be
+[ill-conditioned](verify.md), even in fp32. Phi-MoE's choices of experts cannot be pinned, so one can flip in bf16.
 
 {summary}
 

@@ -82,7 +82,8 @@ def stock(tmp_path_factory):
     return script(transformers.Trainer, folder := tmp_path_factory.mktemp("stock")), folder
 
 
-@pytest.mark.parametrize("layout", [{"ep": 2}, {"pp": 2}, pytest.param({"tp": 2}, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("layout", [{"ep": 2}, {"pp": 2}, {"tp": 2}], ids=str)
+@pytest.mark.sweep(3)
 def test_a_stock_script_gives_the_same_losses_and_resumes(stock, layout, tmp_path):
     unbroken = on_ranks(on_two_ranks, 2, tmp_path, layout)[1]
     assert_same_history(unbroken, stock[0])

@@ -51,6 +51,7 @@ def save_and_resume(base, folder, options):
 
 
 @pytest.mark.parametrize("quantize", ["nf4", None])
+@pytest.mark.sweep(2)
 def test_it_is_small_resumes_exactly_and_exports(quantize, base, tmp_path):
     options = {"ep": 2, "tp": 2, "zero": 3, "rebalance_every": 1, "precision": "bf16", "quantize": quantize}
     saved = on_ranks(save_and_resume, 4, base, tmp_path, options)[0]

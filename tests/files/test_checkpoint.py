@@ -62,7 +62,7 @@ def train_unbroken(make_model, options):
         (OwnModel, {"balance": "bias"}, (4, {"ep": 4}), (4, {"ep": 2, "pp": 2, "zero": 3})),
     ],
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_saved_in_one_layout_and_loaded_in_another(tmp_path, make_model, objective, saved, loaded):
     before = on_ranks(train_and_save, saved[0], make_model, tmp_path, saved[1] | objective)[0]
     after, steps = on_ranks(load_and_train, loaded[0], make_model, tmp_path, loaded[1] | objective)[0]

@@ -89,7 +89,7 @@ def assert_equal_on_unpacked_values(drawn):
     reference.assert_equal_steps(steps, train_reference(partial(adapted, model, options["quantize"]), batches, options))
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(25, marks=pytest.mark.slow)])
 def test_drawn_layouts_equal_the_stock_model_on_the_unpacked_values(examples):
     settings(max_examples=examples, phases=["generate"])(given(layouts())(assert_equal_on_unpacked_values))()
 

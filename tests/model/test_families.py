@@ -24,7 +24,7 @@ def test_the_families_come_from_the_installed_transformers():
 
 
 @pytest.mark.parametrize("family", if_installed(*SAMPLE))
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(8)
 def test_equal_under_all_kinds(family):
     verdict = sennit.verify(sample_config(family), nproc=4, ep=2, tp=2, pp=2)
     assert verdict, str(verdict)
