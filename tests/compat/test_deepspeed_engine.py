@@ -70,7 +70,7 @@ def train_in_fp16(experts, ep, residual):
 @pytest.mark.parametrize(
     ("ranks", "experts", "ep"), [(2, (4, 4), (1, 1)), (4, (4, 4), (2, 2)), (4, (4, 4), (4, 4)), (4, (2, 4), (2, 4))]
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_fp16_follows_one_process_under_each_stage(ranks, experts, ep):
     on_ranks(train_with_and_without_residual, ranks, experts, ep)
 

@@ -106,7 +106,7 @@ def test_generation_tags_are_honoured_and_an_answer_always_ends(tmp_path, body, 
     ("name", "base"), [(name, False) for name in ("glm4moe", "qwen3", "gptoss", "deepseekv3", "gemma3", "llama3_1")]
     + [("smollm2", True)],
 )  # fmt: skip
-@pytest.mark.sweep(6)
+@pytest.mark.sweep(12)
 def test_a_tiny_model_learns_two_chats_by_heart_and_its_export_stops(tmp_path, name, base):
     """The model stops only at its end of text. The `base` model has no template, and gets one from a file."""
     tokenizer, chats = tokenizer_for(name), [chat("Knot?", "A bowline."), chat("Rope?", "Hemp.")]

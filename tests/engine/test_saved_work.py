@@ -64,6 +64,7 @@ def test_padding_that_something_may_read_is_computed():
 
 
 @pytest.mark.parametrize("options", [{"ep": 2, "recompute": True}, {"tp": 2}, {"pp": 2, "recompute": True}], ids=str)
+@pytest.mark.sweep(2)
 def test_padded_chats_equal_one_process(options):
     labelled = chats([8, 2, 16])
     labelled["labels"][1, 9] = 5

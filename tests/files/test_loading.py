@@ -55,7 +55,7 @@ def round_trip(source, out):
 
 @pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize("family", MOE)
-@pytest.mark.sweep(5)
+@pytest.mark.sweep(10)
 def test_open_train_and_export(family, saving, tmp_path):
     (dtype, largest, tied), source, out = SAVINGS[saving], tmp_path / "in", tmp_path / "out"
     tiny_model(family, tie_word_embeddings=tied).to(dtype).save_pretrained(source, max_shard_size=largest)

@@ -37,14 +37,14 @@ def start(model, **options):
     return sennit.parallelize(model, reference.sgd(model), **options)
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(12)
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("release", RELEASES)
 def test_gradients_equal_the_stock_models_on_the_unpacked_values(release_of, release, lora):
     check_gradients(*release_of(release), lora)
 
 
-@pytest.mark.sweep(9)
+@pytest.mark.sweep(18)
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("release", list(RELEASES)[::-1])
 def test_the_command_trains_it(release_of, release, lora, tmp_path):
@@ -70,6 +70,7 @@ def read_in_small_chunks(folder, options):
 
 
 @pytest.mark.parametrize("release", ["gpt-oss", "Qwen3-MoE FP8", "Kimi-K2.5", "Qwen3-VL-MoE"])
+@pytest.mark.sweep(2)
 def test_a_rank_reads_and_unpacks_only_its_own_part(release_of, release):
     folder, stock = release_of(release)
     whole = sum(tensor.numel() for key, tensor in weights(folder).items() if ".experts." in key and "_shape" not in key)

@@ -60,7 +60,7 @@ def test_the_kernel_with_updates_equals_plain_autograd(monkeypatch, path, transp
         (partial(adapted, "llama", {"target_modules": ["up_proj", "down_proj", "lm_head"]}), 4, {"tp": 2, "zero": 2}),
     ],
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_equal_to_stock_peft(make_model, ranks, options):
     assert_parity(make_model, ranks, **options)
 

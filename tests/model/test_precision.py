@@ -26,7 +26,7 @@ from sennit.parallel.zero.update import LossScale
     ("family", "ranks", "ep", "zero"),
     [("mixtral", 1, 1, 1), ("gpt_oss", 2, 2, 0), ("qwen2_moe", 3, 3, 1), ("olmoe", 4, 2, 2), ("granitemoe", 4, 2, 3)],
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_low_precision_stays_within_rounding_of_fp32(precision, family, ranks, ep, zero):
     model, batches = partial(tiny_model, family, num_experts_per_tok=8), [ragged_batch(9, 12, seed) for seed in (1, 2)]
     options = {"ep": ep, "zero": zero, "precision": precision, "micro_batch": 2, "clip": 0.5}
@@ -79,6 +79,7 @@ def bf16_loss(config, batch, options):
 
 
 @pytest.mark.parametrize("family", if_installed("minimax", "inkling2_text"))
+@pytest.mark.sweep(2)
 def test_families_that_need_rounded_buffers_or_an_fp32_router(family):
     config, batch = shrink(sample_config(family), ep=2, tp=2, layers=2), ragged_batch(2, 9)
     expected, _ = reference.backward(seeded_model(config), batch)

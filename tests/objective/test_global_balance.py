@@ -73,7 +73,7 @@ def test_drawn_layouts(examples):
         (2, {"ep": 2, "micro_batch": 1, "offload": ["weights", "activations"]}, False),
     ],
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_other_layouts(ranks, options, stand_in):
     assert_equal(deep("mixtral", 2), ranks, options, stand_in)
 
@@ -94,7 +94,7 @@ def test_it_needs_no_micro_batch_of_one_row_and_verify_knows_it():
 
 
 @pytest.mark.parametrize("family", ["longcat_flash", "zaya", "inkling2_loop_text"])
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_routers_with_outputs_past_the_experts_and_layers_that_run_twice(family):
     config, reports = shrink(sample_config(family), ep=2, tp=1, layers=2), []
     for balance in ("layer", "global"):

@@ -98,7 +98,7 @@ def from_the_same_gradients(options):
         (2, {"ep": 2, "precision": "bf16", "offload": ["optimizer", "weights"]}),
     ],
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_the_same_gradients_give_the_same_weights_in_every_layout(ranks, options):
     model = tiny_model("gpt_oss")
     optimizer = lean(model)

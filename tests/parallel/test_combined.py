@@ -9,7 +9,7 @@ from parity import SCHEDULES, assert_parity
 
 
 @pytest.mark.parametrize(("number", "family"), list(enumerate([*MOE, *DENSE])))
-@pytest.mark.sweep(7)
+@pytest.mark.sweep(14)
 def test_on_eight_ranks(number, family):
     options = {"schedule": SCHEDULES[number % 4], "zero": number // 2 % 4, "recompute": number % 3 == 0}
     model = deep(family, 4 if options["schedule"] == "interleaved" else 2, tie_word_embeddings=number % 2 == 0)

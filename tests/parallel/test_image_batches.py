@@ -45,6 +45,7 @@ def assert_equal_to_one_process(family, ranks, frozen, options):
 
 @pytest.mark.parametrize("options", QUICK, ids=str)
 @pytest.mark.parametrize("family", if_installed(*FAMILIES))
+@pytest.mark.sweep(3)
 def test_mixed_batches_equal_one_process(family, options):
     assert_equal_to_one_process(family, 2, False, options)
 

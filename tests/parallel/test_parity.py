@@ -31,7 +31,7 @@ def each_stage(make_model, ep):
 
 @pytest.mark.parametrize(("ranks", "ep"), LAYOUTS)
 @pytest.mark.parametrize("family", MOE)
-@pytest.mark.sweep(9)
+@pytest.mark.sweep(27)
 def test_each_zero_stage_equals_one_process(family, ranks, ep):
     expected = train_reference(family_model(family), awkward_batches(), {"micro_batch": 2, "clip": 0.5})
     assert expected[0].grad_norm > 0.5, "clipping must bite"
@@ -42,20 +42,20 @@ def test_each_zero_stage_equals_one_process(family, ranks, ep):
 
 @pytest.mark.parametrize("balanced", [False, True])
 @pytest.mark.parametrize("family", MOE)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_defaults(family, balanced):
     assert_parity(family_model(family) if balanced else partial(tiny_model, family), 2 + balanced, ep=2 - balanced)
 
 
 @pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize("family", DENSE)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_dense_models_with_tied_weights(family, zero):
     assert_parity(partial(tiny_model, family, tie_word_embeddings=True), 3, zero=zero, micro_batch=1, clip=0.5)
 
 
 @pytest.mark.parametrize(("zero", "ranks", "ep"), [(0, 2, 1), (1, 2, 2), (2, 4, 4), (3, 4, 2), (3, 3, 1)])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_recomputation_keeps_the_balance_gradient(zero, ranks, ep):
     steps = assert_parity(family_model("mixtral"), ranks, ep=ep, zero=zero, recompute=True)
     without = train_reference(family_model("mixtral"), awkward_batches(), {"balance": "none"})

@@ -54,6 +54,7 @@ def state_bytes(lora, options):
     ("ranks", "lora", "options"),
     [(3, False, {"ep": 3}), (4, False, {"pp": 2, "tp": 2, "zero": 3}), (4, True, {"tp": 2, "ep": 2, "zero": 2})],
 )
+@pytest.mark.sweep(2)
 def test_the_state_is_the_engines_to_the_byte(ranks, lora, options):
     step, real = estimated(ranks, lora, **options).step, on_ranks(state_bytes, ranks, lora, options)
     for stage, pieces in enumerate(step.anatomy.ranks(step.options)):
@@ -154,7 +155,7 @@ def qwen3_30b(tmp_path_factory):
         ("--ranks 8 --memory 80GiB --seq-len 131072 --batch 8 --offload none", "--cp "),
     ],
 )
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(8)
 def test_a_large_model_fits_by_the_cheapest_savings(qwen3_30b, asked, chosen, capsys):
     assert main(["plan", qwen3_30b, *asked.split(), "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)

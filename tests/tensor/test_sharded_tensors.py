@@ -111,6 +111,7 @@ def split_and_join(case):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sweep(2)
 def test_a_tensor_splits_over_sub_meshes_and_joins_again(case):
     on_ranks(split_and_join, CASES[case][0].ranks, case)
 

@@ -1,10 +1,10 @@
 """Stacks of frozen experts in 4 or 8 bits. An expert is one row of bytes, so ranks cut and move it like any other."""
 
 import math
+import threading
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -67,11 +67,11 @@ class Packing:
         return views
 
     def unpack(
-        self, codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32, spent: Tensor | None = None
+        self, codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32, room: Tensor | None = None
     ) -> Tensor:
         """[..., rows, columns]. Every path multiplies in fp32 and rounds once, so all give the same values.
 
-        `spent` is an earlier result of the same shape, which may be overwritten.
+        The result may be written into `room`.
         """
         is_regular = self.bits == 4 and self.columns % self.block == 0 and self.block % 32 == 0 and codes.numel() > 0
         if is_regular and self.format == "nf4" and codes.is_cuda and _has_bitsandbytes():
@@ -79,7 +79,7 @@ class Packing:
             flat = codes.reshape(-1, 1).contiguous(), scales.flatten().contiguous()
             return torch.ops.bitsandbytes.dequantize_4bit(*flat, self.block, "nf4", shape, dtype)
         if is_regular and codes.is_cpu and native.takes(values := torch.empty(0, dtype=dtype)):
-            values = values.new_empty(*codes.shape[:-1], self.columns) if spent is None else spent
+            values = values.new_empty(*codes.shape[:-1], self.columns) if room is None else room
             read = codes.contiguous(), scales.float().contiguous(), _table(self.format, codes.device)
             native.call("unpack_nibbles", dtype, scales.numel(), self.block, self._first_shift, *read, values)
             return values
@@ -159,17 +159,23 @@ class PackedStack:
                     room.copy_(part)
 
 
+@dataclass(frozen=True)
 class ExpertByExpert:
     """Unpacks each expert over the one before. Fresh memory for each would leave gigabytes of holes in the heap."""
 
-    def __init__(self, stack: PackedStack) -> None:
-        self._stack, self._values = stack, cast(Tensor | None, None)
+    stack: PackedStack
 
     def __getitem__(self, expert: int) -> Tensor:
-        packing = self._stack.packing
-        codes, scales = packing.parts(self._stack.experts[expert : expert + 1])
-        self._values = packing.unpack(codes[0], scales[0], self._stack.dtype, self._values)
-        return self._values.T if packing.transposed else self._values
+        packing, dtype = self.stack.packing, self.stack.dtype
+        codes, scales = packing.parts(self.stack.experts[expert : expert + 1])
+        room = _room(packing.rows, packing.columns, dtype, threading.get_ident()) if codes.is_cpu else None
+        values = packing.unpack(codes[0], scales[0], dtype, room)
+        return values.T if packing.transposed else values
+
+
+@lru_cache(4)
+def _room(rows: int, columns: int, dtype: torch.dtype, _thread: int) -> Tensor:
+    return torch.empty(rows, columns, dtype=dtype, device="cpu")
 
 
 def _aligned(size: int) -> int:

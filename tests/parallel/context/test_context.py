@@ -47,7 +47,7 @@ def test_more_ranks_than_heads_or_tokens():
 
 @pytest.mark.parametrize("cp", [2, 1])
 @pytest.mark.parametrize("family", if_installed(*WITH_MIXERS))
-@pytest.mark.sweep(5)
+@pytest.mark.sweep(15)
 def test_mixers_start_afresh_at_each_document(family, cp):
     assert_documents_equal(small(family), cp, cp=cp, ep=cp, recompute=True)
 
@@ -66,7 +66,8 @@ def layouts(draw):
     return deep(draw(st.sampled_from(list(MOE))), 4 if options["schedule"] == "interleaved" else 2), options
 
 
-@pytest.mark.parametrize("examples", [1, pytest.param(10, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("examples", [1, 10])
 def test_drawn_layouts_of_all_five_kinds(examples):
     def assert_equal(drawn):
         model, options = drawn

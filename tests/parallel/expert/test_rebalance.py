@@ -94,7 +94,7 @@ def assert_equal_to_one_process(make_model, ranks, options):
         (partial(skewed, FIVE, "experts.down_proj"), 4, {"ep": 2, "zero": 3}),
     ],
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_equal_to_one_process(make_model, ranks, options):
     assert_equal_to_one_process(make_model, ranks, options)
 

@@ -17,21 +17,21 @@ from parity import SCHEDULES, assert_parity, record
 
 @pytest.mark.parametrize("pp", [2, 3, 4])
 @pytest.mark.parametrize("family", [*MOE, *DENSE])
-@pytest.mark.sweep(7)
+@pytest.mark.sweep(14)
 def test_stages_alone(family, pp):
     assert_parity(deep(family, tie_word_embeddings=pp != 3), pp, pp=pp, clip=0.5)
 
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.sweep(5)
+@pytest.mark.sweep(15)
 def test_each_schedule_under_each_zero_stage(schedule, zero):
     options = {"pp": 2, "ep": 1 + zero % 2, "zero": zero, "schedule": schedule, "recompute": zero in (1, 2)}
     assert_parity(deep("mixtral", 5, tie_word_embeddings=True), 4, clip=0.5, **options)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_micro_batches_of_two_sizes_and_a_count_that_needs_filling(schedule):
     batches = [ragged_batch(9, 7), ragged_batch(2, 5), ragged_batch(13, 7)]
     assert_parity(deep("gpt_oss"), 2, batches, pp=2, schedule=schedule, micro_batch=2)
@@ -210,6 +210,7 @@ def train_tangled(notes, options):
 
 
 @pytest.mark.parametrize(("notes", "ranks", "options"), [(False, 4, {"pp": 4}), (True, 4, {"pp": 2, "zero": 3})])
+@pytest.mark.sweep(2)
 def test_a_model_whose_layers_are_no_simple_chain(notes, ranks, options):
     on_ranks(train_tangled, ranks, notes, options)
 

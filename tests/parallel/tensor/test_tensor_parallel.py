@@ -56,7 +56,7 @@ def assert_split_and_equal(make_model, tp, whole=()):
 
 
 @pytest.mark.parametrize("family", [*MOE, *DENSE, *NO_DROPOUT])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_a_family_is_split_and_equals_one_process(family):
     assert_split_and_equal(partial(any_model, family), tp=2)
 
@@ -76,7 +76,7 @@ def test_fewer_key_value_heads_than_ranks(family):
         ("qwen2_moe", {"ep": 2, "zero": 1}),
     ],
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_with_data_and_expert_parallelism_and_a_balance_loss(family, options):
     steps = assert_parity(partial(tiny_model, family, **BALANCED), 4, tp=2, **options)
     assert steps[0].aux_loss > 0

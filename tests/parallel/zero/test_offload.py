@@ -43,7 +43,7 @@ def half_frozen(family):
 @pytest.mark.parametrize("stand_in", [True, False])
 @pytest.mark.parametrize(("ranks", "options"), LAYOUTS)
 @pytest.mark.parametrize("offload", KINDS, ids="+".join)
-@pytest.mark.sweep(17)
+@pytest.mark.sweep(51)
 def test_gradients_and_weights_equal_one_processs(offload, ranks, options, stand_in):
     stand_in = stand_in and ranks > 1
     assert_parity(partial(half_frozen, "qwen3_moe"), ranks, stand_in=stand_in, offload=offload, clip=0.5, **options)

@@ -71,6 +71,7 @@ def under_every_stage(precision):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", {"tolerance": BF16, "floor": 0.02}), ("fp32", {})])
+@pytest.mark.sweep(2)
 def test_unused_weights_and_blocks_get_no_gradient_and_no_step(precision, tolerance):
     model = Model()
     expected = reference.train(model, reference.sgd(model), batches(), run=row_by_row)
