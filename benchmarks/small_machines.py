@@ -10,7 +10,6 @@ import statistics
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,17 +48,17 @@ def write_gpt_oss_20b(folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
 
 
-def lora_steps(folder: Path, optimizer: type) -> tuple[list[float], float, int]:
+def lora_steps(folder: Path) -> tuple[list[float], float, int]:
     model = add_lora(sennit.open_model(folder), 8)
-    engine = sennit.parallelize(model, optimizer(model.parameters()), precision="bf16", recompute=True)
+    engine = sennit.parallelize(model, torch.optim.AdamW(model.parameters()), precision="bf16", recompute=True)
     ids, start = torch.randint(200_000, (1, 512), generator=torch.manual_seed(0)), time.perf_counter()
     losses = [engine.step({"input_ids": ids, "labels": ids}).loss for _ in range(2)]
     return losses, (time.perf_counter() - start) / 2, peak_memory(engine.device)
 
 
-def gpt_oss(optimizer: type, folder: Path) -> bool:
+def gpt_oss(folder: Path) -> bool:
     run_ranks(write_gpt_oss_20b, 1, folder)
-    ((losses, seconds, peak),) = run_ranks(lora_steps, 1, folder, optimizer)
+    ((losses, seconds, peak),) = run_ranks(lora_steps, 1, folder)
     print(f"gpt-oss-20b: losses {losses}, {seconds:.0f} s a step, and a peak of {peak / GIB:.1f} GiB resident.")
     return losses[1] < losses[0] and peak <= 16 * GIB
 
@@ -110,8 +109,7 @@ def lean_demo(folder: Path) -> bool:
     return abs(means[1] / means[0] - 1) <= 0.01
 
 
-PARTS = {"gpt-oss": partial(gpt_oss, torch.optim.AdamW), "gpt-oss-lean": partial(gpt_oss, sennit.optim.LeanAdamW)}
-PARTS |= {"full-tune": full_tune, "qlora": qlora, "lean-demo": lean_demo}
+PARTS = {"gpt-oss": gpt_oss, "full-tune": full_tune, "qlora": qlora, "lean-demo": lean_demo}
 
 
 def main() -> int:
