@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from sennit.parallel.expert.placement import Counts, add_counts
 
@@ -52,8 +53,9 @@ def merge(earlier: Report | None, later: Report) -> Report:
     )
 
 
-def add_sums(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    totals: dict[str, float] = {}
+def add_sums(parts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
+    """Adds up numbers or tensors by their keys."""
+    totals: dict[Any, Any] = {}
     for name, value in (item for part in parts for item in part.items()):
-        totals[name] = totals.get(name, 0.0) + value
+        totals[name] = totals.get(name, 0) + value
     return totals

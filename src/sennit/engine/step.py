@@ -113,11 +113,9 @@ class Step:
 
         @cache
         def batch_counts() -> RouterCounts:
-            tally.router_counts, totals = None, RouterCounts()
+            tally.router_counts = None
             on_host = {key: counts.cpu() for key, counts in mine.items() if self.groups.along("tp").index == 0}
-            for key, counts in (item for each in self.world.gather_objects(on_host) for item in each.items()):
-                totals[key] = totals.get(key, 0) + counts
-            return self.to_device(totals)
+            return self.to_device(add_sums(self.world.gather_objects(on_host)))
 
         tally.batch_counts = batch_counts
         if pipeline:
