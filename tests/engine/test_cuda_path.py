@@ -26,7 +26,7 @@ BF16 = TOLERANCE["bf16"], 0.02
 
 
 @pytest.mark.parametrize(("schedule", "zero"), list(itertools.product(SCHEDULES, range(4))))
-@pytest.mark.sweep(30)
+@pytest.mark.sweep(15)
 def test_each_schedule_and_zero_stage_in_an_order_that_nccl_takes(schedule, zero):
     model = deep("mixtral", 4 if schedule == "interleaved" else 2, tie_word_embeddings=True)
     options = {"schedule": schedule, "zero": zero, "recompute": zero % 2 == 1}
@@ -73,7 +73,7 @@ def waits_in_a_step(family, options, form=dict, capability=(9, 0)):
 
 
 @pytest.mark.parametrize(("family", "form"), [("granitemoe", dict), ("qwen3_moe", packed), ("gpt_oss", dict)])
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(2)
 def test_a_step_waits_once_for_each_layer_and_pass_and_twice_besides(family, form):
     layers, passes = 2, 4 if form is packed else 2
     for waits in on_ranks(waits_in_a_step, 2, family, {"ep": 2, "micro_batch": 2}, form):

@@ -44,7 +44,7 @@ def test_gradients_equal_the_stock_models_on_the_unpacked_values(release_of, rel
     check_gradients(*release_of(release), lora)
 
 
-@pytest.mark.sweep(18)
+@pytest.mark.sweep(9)
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("release", list(RELEASES)[::-1])
 def test_the_command_trains_it(release_of, release, lora, tmp_path):

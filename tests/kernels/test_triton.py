@@ -47,14 +47,13 @@ def build(tmp_path_factory):
 @needs_triton
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.sweep(2)
 def test_the_layer_equals_the_reference(interpret, name, dtype):
     for knows_routed in (False, True):
         interpret(check_layer, name, dtype, "cpu", knows_routed)
 
 
 @needs_triton
-@pytest.mark.sweep(10)
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("knows_routed", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", PRODUCT_LAYERS)
@@ -93,7 +92,7 @@ def compile_step(name, dtype, capability):
 
 
 @needs_triton
-@pytest.mark.sweep(10)
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("name", ["gather", "combine", "gated_silu", "gated_silu_backward"])

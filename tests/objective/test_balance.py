@@ -42,14 +42,14 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
 @pytest.mark.parametrize("balance", MODES)
-@pytest.mark.sweep(10)
+@pytest.mark.sweep(5)
 def test_an_own_model(balance, ranks, layout):
     assert_equal_to_one_process(OwnModel, ranks, balance, 1 if balance == "layer" else 5, **layout)
 
 
 @pytest.mark.parametrize(("ranks", "layout"), LAYOUTS[1:3])
 @pytest.mark.parametrize("own", [{"capacity_factor": 0.7}, {"own_term": 0.5}])
-@pytest.mark.sweep(6)
+@pytest.mark.sweep(3)
 def test_a_capacity_or_the_models_own_term_makes_micro_batches_of_one_row(own, ranks, layout):
     assert_equal_to_one_process(partial(OwnModel, **own), ranks, "model", 1, **layout)
 

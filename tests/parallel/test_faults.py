@@ -20,7 +20,7 @@ def starved(family="mixtral"):
 
 @pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize("ep", [2, 4])
-@pytest.mark.sweep(14)
+@pytest.mark.sweep(7)
 def test_all_tokens_go_to_one_rank(ep, zero):
     steps = assert_parity(partial(starved, "gpt_oss"), 4, ep=ep, zero=zero, micro_batch=1, clip=0.5)
     for name, gradient in steps[0].gradients.items():

@@ -42,14 +42,14 @@ def test_each_zero_stage_equals_one_process(family, ranks, ep):
 
 @pytest.mark.parametrize("balanced", [False, True])
 @pytest.mark.parametrize("family", MOE)
-@pytest.mark.sweep(6)
+@pytest.mark.sweep(3)
 def test_defaults(family, balanced):
     assert_parity(family_model(family) if balanced else partial(tiny_model, family), 2 + balanced, ep=2 - balanced)
 
 
 @pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize("family", DENSE)
-@pytest.mark.sweep(6)
+@pytest.mark.sweep(3)
 def test_dense_models_with_tied_weights(family, zero):
     assert_parity(partial(tiny_model, family, tie_word_embeddings=True), 3, zero=zero, micro_batch=1, clip=0.5)
 

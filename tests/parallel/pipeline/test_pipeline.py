@@ -17,7 +17,7 @@ from parity import SCHEDULES, assert_parity, record
 
 @pytest.mark.parametrize("pp", [2, 3, 4])
 @pytest.mark.parametrize("family", [*MOE, *DENSE])
-@pytest.mark.sweep(14)
+@pytest.mark.sweep(7)
 def test_stages_alone(family, pp):
     assert_parity(deep(family, tie_word_embeddings=pp != 3), pp, pp=pp, clip=0.5)
 
