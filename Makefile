@@ -13,7 +13,7 @@ OLDEST_PYTHON ?= python3.12
 NEWEST_PYTHON ?= python3.11
 
 .PHONY: test-versions test-oldest test-newest
-.PHONY: docs bench bench-real models templates setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
+.PHONY: gpu-count docs bench bench-real models templates setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
 
 setup: $(READY)
 
@@ -88,3 +88,6 @@ bench-real: $(READY)
 
 templates: $(READY)
 	PYTHONPATH=tests/helpers $(BIN)/python benchmarks/templates.py --out docs/templates.md
+
+gpu-count: $(READY)
+	OMP_NUM_THREADS=1 PYTHONPATH=tests/helpers:benchmarks/gpu_count $(BIN)/python benchmarks/gpu_count $(ARGS)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from sennit.kernels.products import multiply
+from sennit.kernels.cpu.matmul import multiply
 
 # glibc then keeps freed memory. Otherwise page faults swamp the comparison, to the cost of whoever allocates most.
 ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "OMP_NUM_THREADS": "1"}

@@ -36,14 +36,16 @@ class Options:
     """Limit on the global gradient norm."""
     recompute: bool = False
     """Keep only each block's input, and run the block again in backward."""
+    recompute_keeps: Literal["input", "attention", "dense"] = "input"
+    """What a recomputed block keeps: also attention's output, or all but the experts' part. Those turn recompute on."""
     offload: tuple[str, ...] = ()
     """What waits in host memory: any of optimizer, weights and activations. The last turns recompute on."""
     quantize: Literal["nf4", "int8"] | None = None
     """Pack the frozen experts into 4 or 8 bits. This rounds them, and so changes the model."""
     compile: bool = False
     """Run the dense parts of each block through torch.compile."""
-    kernels: Literal["torch", "triton"] = "torch"
-    """Whose kernels run the experts. "triton" needs CUDA and bf16."""
+    kernels: Literal["auto", "torch", "triton"] = "auto"
+    """On a GPU: the fastest kernels that pass a trial there, PyTorch's operators alone, or all of Sennit's in Triton."""
     schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = "1f1b"
     """The order in which a pipeline runs its micro-batches."""
     cut: tuple[int, ...] | None = None
@@ -79,6 +81,11 @@ class Options:
             require_choice("offload", kind, OFFLOADS)
         object.__setattr__(self, "offload", tuple(kind for kind in OFFLOADS if kind in (self.offload or ())))
         require_choice("quantize", self.quantize, ("nf4", "int8", None))
+        if self.recompute_keeps == "dense" and {"weights", "activations"} & {*self.offload}:
+            raise OptionError(
+                "recompute_keeps='dense' runs only the experts again, and offloading weights or activations works on "
+                "whole blocks. Use recompute_keeps='attention', or offload only the optimizer."
+            )
         if self.compile and self.pp > 1 and self.schedule == "zero-bubble":
             raise OptionError(
                 "compile=True finds the gradients of inputs and weights together, and schedule='zero-bubble' needs "
@@ -103,7 +110,7 @@ class Options:
 
     @property
     def recomputes(self) -> bool:
-        return self.recompute or "activations" in self.offload
+        return self.recompute or self.recompute_keeps != "input" or "activations" in self.offload
 
     @property
     def stages(self) -> int:

@@ -19,7 +19,7 @@ from sennit.core.weights import skeleton_of
 from sennit.kernels.experts import looped
 from sennit.kernels.experts.looped import OneAtATime
 from sennit.kernels.experts.main_grad import MainGrad
-from sennit.kernels.loss import FusedLoss
+from sennit.kernels.cross_entropy.summed import FusedLoss
 from sennit.model.activation_checkpointing import outputs_that_backward_never_reads
 from sennit.model.shrink import seeded_model, shrink
 from sennit.parallel.expert.dispatch import Dispatcher

@@ -3,12 +3,13 @@
 import torch
 import torch.nn.functional as F
 
-from sennit.kernels.experts.activation import Activation, GatedSilu
+from sennit.kernels.experts.activation import Activation, Gate, GatedSilu
 from sennit.kernels.experts.operands import ExpertsSpec, Stacks
 
 ACTIVATIONS = {
     "gated": (GatedSilu(), 2),
     "interleaved": (Activation(lambda first: first[:, ::2].clamp(max=1) * (first[:, 1::2] + 1)), 2),
+    "clamped": (Activation.of(Gate(True, 1.7, 1.0)), 2),
     "ungated": (Activation(lambda first: F.relu(first) ** 2), 1),
 }
 

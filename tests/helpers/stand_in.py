@@ -28,6 +28,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from torch.utils._pytree import tree_leaves
 
 from collective_order import Recorder
+from cuda_rms_norm import fused_rms_norm
+from sennit.kernels.selection import child, choice, worker
+from sennit.kernels.selection.trial import Verdict
 
 HOST, DEVICE = "host", "device"
 EITHER = "either"
@@ -38,6 +41,8 @@ NEWS = "new_empty new_zeros new_ones new_full new_empty_strided"
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 COPIES = {"copy_", "_foreach_copy_"}
 READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+LARGEST_TO_SPOIL = 2**18
+"""A count of costs gives larger tensors no memory."""
 NOT_CALLERS = (__file__, str(Path(torch.__file__).parent))
 
 
@@ -48,9 +53,10 @@ class DeviceMix(RuntimeError):
 class StandIn(TorchDispatchMode):
     """Enter it on each rank, before the engine is made."""
 
-    def __init__(self, capability=(9, 0), memory=80 * 2**30):
+    def __init__(self, capability=(9, 0), memory=80 * 2**30, trials=False):
+        """With `trials`, kernels are tried in a child process that has a stand-in of its own. Otherwise none can start."""
         super().__init__()
-        self.capability, self.memory = capability, memory
+        self.capability, self.memory, self.trials = capability, memory, trials
         self.device = torch.device("cuda", dist.get_rank() if dist.is_initialized() else 0)
         self.waits = []
         """Each time that the host would have waited for the device: why, and in which line."""
@@ -123,6 +129,8 @@ class StandIn(TorchDispatchMode):
         draws = place == DEVICE and torch.Tag.nondeterministic_seeded in operator.tags
         with self._device_generator() if draws else nullcontext():
             result = operator(*args, **kwargs)
+        if DEVICE in places:
+            _misbehave_as_cuda(name, args, kwargs, result)
         given = {id(_storage(tensor)) for tensor, its in zip(tensors, places, strict=True) if its != EITHER}
         for output in tree_leaves(result):
             if isinstance(output, Tensor) and id(_storage(output)) not in given:
@@ -345,9 +353,10 @@ class StandIn(TorchDispatchMode):
 
         yield torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", staticmethod(grouped)
 
-        def varlen_attn(query, key, value, bounds, key_bounds, longest, longest_key, *, scale, window_size):
+        def varlen_attn(query, key, value, bounds, key_bounds, longest, longest_key, *, scale, window_size, **gqa):
             assert query.is_cuda and bounds.is_cuda and bounds.dtype == torch.int32 and query.itemsize == 2
-            assert query.shape == key.shape == value.shape and query.shape[-1] % 8 == 0 and window_size[1] == 0
+            assert gqa in ({}, {"enable_gqa": True}) and (gqa or query.shape == key.shape)
+            assert key.shape == value.shape and query.shape[-1] % 8 == 0 and window_size[1] == 0
             with self._setting(is_cpu_check=True):
                 lengths = torch.diff(bounds)
                 assert torch.equal(bounds, key_bounds) and longest == longest_key == int(lengths.max())
@@ -357,12 +366,35 @@ class StandIn(TorchDispatchMode):
             sees = (documents[:, None] == documents) & (ages >= 0) & (ages <= oldest)
             self.varlen_calls += 1
             heads_first = (each.transpose(0, 1)[None] for each in (query, key, value))
-            return F.scaled_dot_product_attention(*heads_first, sees, scale=scale)[0].transpose(0, 1)
+            return F.scaled_dot_product_attention(*heads_first, sees, scale=scale, **gqa)[0].transpose(0, 1)
 
         self.varlen_calls = 0
         yield varlen, "varlen_attn", varlen_attn
+        yield F, "rms_norm", partial(fused_rms_norm, F.rms_norm)
+        if self.trials:
+            yield child, "COMMAND", [sys.executable, __file__]
+        else:
+            yield choice, "run_trials", lambda jobs, *_: [(job, Verdict("not tried")) for job in jobs]
+            yield choice, "read_verdict", lambda *_: None
+            yield choice.Selection, "_show", lambda *_: None
         yield F, "one_hot", unchecked_one_hot
         yield dist, "get_backend_config", lambda group=None: "cuda:nccl"
+
+
+def _misbehave_as_cuda(name, args, kwargs, result):
+    """Faults of CUDA's kernels that the CPU's do not have."""
+    with torch._C._DisableTorchDispatch(), torch.no_grad():
+        if name in ("_foreach_copy_", "all_gather_copy_in"):
+            # The multi-tensor copy goes through fp32, so every 16-bit NaN comes out as 0x7FFF.
+            for target in args[0] if name == "_foreach_copy_" else result[:1]:
+                if target.dtype in (torch.bfloat16, torch.float16) and target.numel() < LARGEST_TO_SPOIL:
+                    if (is_nan := target.isnan()).any():
+                        target.view(torch.int16).masked_fill_(is_nan, 0x7FFF)
+        elif name == "_grouped_mm" and args[1].ndim == 2 and result.numel() < LARGEST_TO_SPOIL:
+            # An empty group's result may stay unwritten.
+            ends = args[2] if args[2:] else kwargs["offs"]
+            if (is_empty := torch.diff(ends, prepend=ends[:1] * 0) == 0).any():
+                result[is_empty] = torch.nan
 
 
 def _place_of(device):
@@ -388,3 +420,8 @@ def _storage(tensor):
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     with torch._C.DisableTorchFunction():
         return None if tensor.is_meta or not torch._C._has_storage(tensor) else tensor.untyped_storage()
+
+
+if __name__ == "__main__":
+    with StandIn():
+        worker.main()

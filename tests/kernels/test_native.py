@@ -13,12 +13,12 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import reference
 from kernel_cases import make_case, run_case
 from sennit.core.weights import skeleton_of
-from sennit.kernels import native
+from sennit.kernels.cpu import native
 from sennit.kernels.experts.activation import GatedSilu
-from sennit.kernels.experts.cpu_steps import LoopSteps, NativeSteps
+from sennit.kernels.cpu.expert_steps import LoopSteps, NativeSteps
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.reference import reference_experts
-from sennit.kernels.norm import NativeRMSNorm
+from sennit.kernels.cpu.norm import NativeRMSNorm
 from sennit.model.norms import fuse_norms
 from sennit.model.patches import Patch, is_patched
 

@@ -15,8 +15,8 @@ from checkpoint_cases import start, whole_state
 from families import awkward_batches, ragged_batch, tiny_model
 from harness import on_ranks
 from sennit.core.region import Region
-from sennit.kernels import native
-from sennit.kernels.lean_adamw import SplitMaster
+from sennit.kernels.cpu import native
+from sennit.kernels.lean_adamw.step import SplitMaster
 from sennit.optim import LeanAdamW
 from stand_in import StandIn
 

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
@@ -171,6 +172,17 @@ def pass_on_plain_arguments(unit: Any) -> None:
         return tuple(map(choose, args, hooked_args)), {key: choose(kwargs[key], hooked_kwargs[key]) for key in kwargs}
 
     group._register_post_backward_hook = hook_into_tensors
+
+
+def gather_uncast(unit: Any, parameters: list[Tensor]) -> None:
+    """These sharded parameters keep their type in a pass. FSDP's own setting is for a whole unit."""
+    for each in _parameter_group(unit).fsdp_params if parameters else ():
+        if any(each.sharded_param is parameter for parameter in parameters):
+            each.init_dtype_attrs = partial(_without_cast, each.init_dtype_attrs)
+
+
+def _without_cast(init_dtype_attrs: Callable[[Any], None], policy: Any) -> None:
+    init_dtype_attrs(replace(policy, param_dtype=None))
 
 
 def drop_unused_gather(unit: Any) -> None:

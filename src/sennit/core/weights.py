@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from sennit.kernels.packing import Packing
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+QUANTIZED_BYTES = torch.float32
+"""The type that a quantized stack's bytes go under.
+
+torch 2.11's FSDP takes no integers. CUDA's multi-tensor copy takes a 16-bit float through fp32 and back, which turns
+every pattern that reads as NaN into one and the same. It leaves fp32 alone.
+"""
 
 
 class Values(Protocol):
@@ -78,6 +84,8 @@ class Weight:
         return self.names[0]
 
     def type_in_pass(self, dtype: torch.dtype, otherwise: torch.dtype) -> torch.dtype:
+        if self.packing:
+            return QUANTIZED_BYTES
         return dtype if (self.is_parameter or self.is_rounded_buffer) and not self.keep_in_fp32 else otherwise
 
     @property

@@ -20,6 +20,7 @@ from sennit.files.checkpoint.base import Base
 from sennit.files.checkpoint.saver import Saver
 from sennit.files.export import Contents, export_model, stream_model
 from sennit.files.gather import Gatherer, gather_everywhere, masters
+from sennit.kernels.selection.choice import Selection
 from sennit.model.adapted import factor_names, without_updates
 from sennit.model.origin import opened_from
 from sennit.objective.batch import Batch, Share, padding_mask
@@ -33,9 +34,12 @@ log = logging.getLogger("sennit")
 class Engine:
     """Made by `parallelize`. Every rank makes the same calls, in the same order."""
 
-    def __init__(self, step: Step, base: Base) -> None:
+    def __init__(self, step: Step, base: Base, selection: Selection) -> None:
         self._step = step
-        self._saver = Saver(step.blueprint, step.parallel, step.updater, step.rebalancer, step.randomness, base)
+        self._selection = selection
+        self._saver = Saver(
+            step.blueprint, step.parallel, step.updater, step.rebalancer, step.randomness, base, selection
+        )
         self._since_update: Report | None = None
         self._seconds: dict[str, float] = {}
         self._samplings = 0
@@ -85,6 +89,11 @@ class Engine:
     def micro_batch(self) -> int | None:
         """The rows in one pass. None if they follow from the batch and the layout."""
         return self._step.objective.cutter.micro_batch
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        """The kernel that runs each operation on the GPU. It is the same on every rank, and empty on the CPU."""
+        return self._selection.record()["kernels"]
 
     @property
     def seconds(self) -> dict[str, float]:

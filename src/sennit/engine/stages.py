@@ -21,14 +21,17 @@ from sennit.engine.step import Step
 from sennit.errors import LayoutError, ModelError, OptionError
 from sennit.files.checkpoint.base import Base
 from sennit.files.loading import Loader
-from sennit.kernels.experts.grouped import require_triton
+from sennit.kernels.lean_adamw.operation import LeanUpdate
+from sennit.kernels.selection.choice import Selection, require_triton
 from sennit.model import traits
 from sennit.model.activation_checkpointing import outputs_that_backward_never_reads, recompute_in_backward
+from sennit.model.attention import avoid_cudnn_attention
 from sennit.model.blueprint import LAID_OUT, Blueprint
 from sennit.model.compiling import compile_dense_parts
+from sennit.model.fused_rope import fuse_rope
 from sennit.model.input_offload import InputOffload
 from sennit.model.linear import tune_linear_layers
-from sennit.model.norms import fuse_norms
+from sennit.model.norms import fuse_norms_on_cpu, fuse_norms_on_gpu
 from sennit.model.structure import check_model, find_experts
 from sennit.objective.balancing import Balancing
 from sennit.objective.batch import Batch
@@ -97,7 +100,12 @@ def parallelize(
     vars(blueprint.model)[LAID_OUT] = True
     blueprint.adoption.hand_over(optimizer)
     parallel = Parallel(plans, blueprint, settings, world)
-    _trade_speed_and_memory(blueprint, parallel, settings)
+    _fuse_dense_layers(blueprint, parallel, settings)
+    _checkpoint_activations(blueprint, parallel, settings)
+    if isinstance(optimizer, LeanAdamW):
+        vars(optimizer)["_sennit_kernel"] = parallel.kernels.kernel_for(LeanUpdate(torch.float32))
+    selection = Selection(parallel.kernels, settings.kernels, world)
+    selection.choose()
 
     # Load.
     loader.fill(world, parallel.experts.built_here, seed)
@@ -111,7 +119,7 @@ def parallelize(
         step.teacher = teacher._step
         # Both must run the very same columns.
         step.trims_rows = step.teacher.trims_rows = step.trims_rows and step.teacher.trims_rows
-    return Engine(step, base)
+    return Engine(step, base, selection)
 
 
 def _check(blueprint: Blueprint, optimizer: torch.optim.Optimizer, layout: Layout, is_frozen: bool) -> None:
@@ -155,7 +163,7 @@ def _agree(world: World, settings: Options, weights: list[Weight]) -> int:
 def _check_on_ranks(world: World, settings: Options, balancing: Balancing) -> None:
     if settings.kernels == "triton":
         with world.together():
-            require_triton(world.device, settings.precision)
+            require_triton(world.device)
     if not balancing.has_balance_term and settings.balance_weight and world.rank == 0:
         log.warning("balance_weight has no effect: there is no balance term. Use balance='layer' for one.")
     if settings.rebalance_every and settings.ep == 1 and world.rank == 0:
@@ -187,20 +195,35 @@ def _require_host_memory(size: int, world: World) -> None:
             )
 
 
-def _trade_speed_and_memory(blueprint: Blueprint, parallel: Parallel, settings: Options) -> None:
-    """The patches that have nothing to do with other ranks."""
-    device = parallel.world.device
-    if settings.compile:
-        compile_dense_parts(blueprint.model, blueprint.blocks)
-    elif device.type == "cpu" and settings.schedule != "zero-bubble":
-        # Zero-bubble asks for input and weight gradients in two backwards, and our function would compute both twice.
-        tune_linear_layers(blueprint.model)
-        fuse_norms(blueprint.model, blueprint.skeleton)
-    if traits.take_over_recomputation(blueprint.model) or settings.recomputes:
-        link = parallel.storage.link
-        offload = InputOffload(link) if link and "activations" in settings.offload else None
+def _fuse_dense_layers(blueprint: Blueprint, parallel: Parallel, settings: Options) -> None:
+    model, on_gpu = blueprint.model, parallel.world.device.type == "cuda"
+    if on_gpu and traits.stock_model(model) is not None:
         for block in blueprint.blocks:
-            recompute_in_backward(block, device, offload)
-        unread = outputs_that_backward_never_reads(blueprint.skeleton) if parallel.experts.layers else set()
-        for path, layer in zip(find_experts(blueprint.skeleton), parallel.experts.layers, strict=True):
-            layer.backward_reads_output = path not in unread
+            avoid_cudnn_attention(block)
+    if settings.compile:
+        compile_dense_parts(model, blueprint.blocks)
+    elif on_gpu:
+        fuse_norms_on_gpu(model, blueprint.skeleton, parallel.kernels, blueprint.dtype)
+        fuse_rope(model, parallel.kernels, blueprint.dtype)
+    elif settings.schedule != "zero-bubble":
+        # Zero-bubble asks for input and weight gradients in two backwards, and our function would compute both twice.
+        tune_linear_layers(model)
+        fuse_norms_on_cpu(model, blueprint.skeleton)
+
+
+def _checkpoint_activations(blueprint: Blueprint, parallel: Parallel, settings: Options) -> None:
+    device, layers = parallel.world.device, parallel.experts.layers
+    if not (traits.take_over_recomputation(blueprint.model) or settings.recomputes):
+        return
+    if settings.recompute_keeps == "dense":
+        for layer in layers:
+            recompute_in_backward(layer.module, device)
+            layer.backward_reads_output = False
+        return
+    link = parallel.storage.link
+    offload = InputOffload(link) if link and "activations" in settings.offload else None
+    for block in blueprint.blocks:
+        recompute_in_backward(block, device, offload, keeps_attention=settings.recompute_keeps == "attention")
+    unread = outputs_that_backward_never_reads(blueprint.skeleton) if layers else set()
+    for path, layer in zip(find_experts(blueprint.skeleton), layers, strict=True):
+        layer.backward_reads_output = path not in unread

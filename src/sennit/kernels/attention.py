@@ -1,7 +1,10 @@
 """Causal attention within each of many documents that lie end to end. Its memory grows only with their length."""
 
+import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,9 +14,33 @@ from torch import Tensor
 from torch.nn.attention import varlen
 from torch.utils.checkpoint import checkpoint
 
+from sennit.core.replay import kept_attention
+
 SCORES_AT_ONCE = 2**24
 ALIGNMENT = 8
 """Fused kernels want a head's width to be a multiple of this."""
+STEADY_LENGTH = 1024
+"""Documents that all have one length, a multiple of this, give cuDNN so few shapes that its plans pay."""
+VARLEN_HAS_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+"""torch 2.11's takes only as many key heads as query heads."""
+_user_allows_cudnn: ContextVar[bool | None] = ContextVar("user_allows_cudnn", default=None)
+
+
+@contextmanager
+def cudnn_attention(is_wanted: bool) -> Iterator[None]:
+    """Within it SDPA takes cuDNN's kernels only if they are wanted, and the user has not turned them off.
+
+    They are the fastest on Hopper and Blackwell, but plan anew for each shape, at about a second each.
+    """
+    before, outermost = torch.backends.cuda.cudnn_sdp_enabled(), _user_allows_cudnn.get()
+    is_allowed = before if outermost is None else outermost
+    token = _user_allows_cudnn.set(is_allowed)
+    torch.backends.cuda.enable_cudnn_sdp(is_wanted and is_allowed)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+        _user_allows_cudnn.reset(token)
 
 
 class Pattern(NamedTuple):
@@ -32,13 +59,21 @@ def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], pa
     runs = [(length, len(list(alike))) for length, alike in itertools.groupby(lengths)]
     if (runs[1:] or pattern.window) and _has_varlen_kernel(query, value, pattern):
         return _varlen(query, key, value, lengths, pattern)
-    sizes, kernel = [length * count for length, count in runs], reference if pattern.softcap else _fused
+    sizes = [length * count for length, count in runs]
     outputs = []
-    # Neighbours of one length run as a batch: [documents, heads, length, width].
     for (length, _), *inputs in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
-        output = kernel(*(each.unflatten(0, (-1, length)).transpose(1, 2) for each in inputs), pattern)  # type: ignore[call-arg, arg-type]
+        # Neighbours of one length run as a batch.
+        queries, keys, values = (each.unflatten(0, (-1, length)).transpose(1, 2) for each in inputs)
+        output = attend_rows(queries, keys, values, pattern, is_whole_pass=len(runs) == 1)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if outputs[1:] else outputs[0]
+
+
+def attend_rows(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, is_whole_pass: bool = True) -> Tensor:
+    """For documents of one length. Each tensor is [documents, heads, length, width], and so is the result."""
+    is_steady = is_whole_pass and query.shape[2] % STEADY_LENGTH == 0
+    with cudnn_attention(is_steady) if query.is_cuda else nullcontext():
+        return (reference if pattern.softcap else _fused)(query, key, value, pattern)
 
 
 def reference(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
@@ -69,7 +104,8 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tenso
     """Through PyTorch's fused attention, which knows neither sinks nor windows, and wants all widths the same."""
     (_, heads, length, width), value_width = query.shape, value.shape[-1]
     window, sink = pattern.window or length, None
-    if pattern.sinks is not None or not query.is_cpu:
+    # On a GPU only the flash kernel takes fewer key heads than query heads, and it takes no mask.
+    if pattern.sinks is not None or not (query.is_cpu or (_has_flash_kernel(query, value) and length <= window)):
         key, value = (_for_each_head(each, heads) for each in (key, value))
     common = max(width + ALIGNMENT * (pattern.sinks is not None), value_width)
     if pattern.sinks is not None:
@@ -84,8 +120,9 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tenso
             key, value = torch.cat([sink.expand(len(key), -1, -1, -1), key], 2), F.pad(value, (0, 0, 1, 0))
             query = F.pad(query, (0, 0, 1, 0)) if mask is None else query
         settings = {"scale": pattern.scale, "enable_gqa": key.shape[1] < heads}
-        output = F.scaled_dot_product_attention(query, key, value, mask, pattern.dropout, mask is None, **settings)  # type: ignore[arg-type]
-        return output[:, :, -rows:, :value_width]
+        with kept_attention(pattern.dropout):
+            output = F.scaled_dot_product_attention(query, key, value, mask, pattern.dropout, mask is None, **settings)  # type: ignore[arg-type]
+        return output if output.shape[2:] == (rows, value_width) else output[:, :, -rows:, :value_width]
 
     if length <= window:
         return run(query, key, value, None)
@@ -110,18 +147,29 @@ def _band(window: int, has_sink: bool, dtype: torch.dtype, device: torch.device)
 
 def _has_varlen_kernel(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
     is_plain = pattern.sinks is None and not pattern.softcap and not pattern.dropout
-    fits = query.itemsize == 2 and max(query.shape[-1], value.shape[-1]) <= 256
-    return query.is_cuda and is_plain and fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return is_plain and _has_flash_kernel(query, value)
+
+
+def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
+    if not query.is_cuda or query.itemsize != 2:
+        return False
+    capability = torch.cuda.get_device_capability(query.device)
+    return capability >= (8, 0) and max(query.shape[-1], value.shape[-1]) <= 256
 
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], pattern: Pattern) -> Tensor:
-    """Flash attention for variable lengths. torch 2.11's takes only as many key heads as query heads."""
+    """Flash attention for variable lengths."""
     width = -(-max(query.shape[-1], value.shape[-1]) // ALIGNMENT) * ALIGNMENT
-    query, key, wide = (_widened(_for_each_head(each, query.shape[1]), width) for each in (query, key, value))
+    heads = key.shape[1] if VARLEN_HAS_GQA else query.shape[1]
+    query = _widened(query, width)
+    key, wide = (_widened(_for_each_head(each, heads), width) for each in (key, value))
     bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(query.device, non_blocking=True)
     settings: Any = {"scale": pattern.scale, "window_size": ((pattern.window or 0) - 1, 0)}
-    output: Any = varlen.varlen_attn(query, key, wide, bounds, bounds, max(lengths), max(lengths), **settings)
-    return output[..., : value.shape[-1]]
+    if heads < query.shape[1]:
+        settings["enable_gqa"] = True
+    with kept_attention(pattern.dropout):
+        output: Any = varlen.varlen_attn(query, key, wide, bounds, bounds, max(lengths), max(lengths), **settings)
+    return output if width == value.shape[-1] else output[..., : value.shape[-1]]
 
 
 def _for_each_head(shared: Tensor, heads: int) -> Tensor:

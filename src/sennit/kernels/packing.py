@@ -3,15 +3,14 @@
 import math
 import threading
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
-from importlib.util import find_spec
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sennit.core.region import Box
-from sennit.kernels import native
+from sennit.kernels.cpu import native
 
 FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # The quantiles of a normal distribution that QLoRA uses (Dettmers et al., 2023).
@@ -44,6 +43,9 @@ class Packing:
     block: int = BLOCK
     scale_type: str = "float32"
 
+    def __repr__(self) -> str:
+        return f"{self.format} {self.rows}x{self.columns}{'.T' * self.transposed} by {self.block} {self.scale_type}"
+
     @property
     def bits(self) -> int:
         return 4 if self.format in NIBBLES else 8
@@ -74,13 +76,9 @@ class Packing:
         The result may be written into `room`.
         """
         is_regular = self.bits == 4 and self.columns % self.block == 0 and self.block % 32 == 0 and codes.numel() > 0
-        if is_regular and self.format == "nf4" and codes.is_cuda and _has_bitsandbytes():
-            shape = *codes.shape[:-1], self.columns
-            flat = codes.reshape(-1, 1).contiguous(), scales.flatten().contiguous()
-            return torch.ops.bitsandbytes.dequantize_4bit(*flat, self.block, "nf4", shape, dtype)
         if is_regular and codes.is_cpu and native.takes(values := torch.empty(0, dtype=dtype)):
             values = values.new_empty(*codes.shape[:-1], self.columns) if room is None else room
-            read = codes.contiguous(), scales.float().contiguous(), _table(self.format, codes.device)
+            read = codes.contiguous(), scales.float().contiguous(), nibble_values(self.format, codes.device)
             native.call("unpack_nibbles", dtype, scales.numel(), self.block, self._first_shift, *read, values)
             return values
         return self.reference_unpack(codes, scales).to(dtype)
@@ -90,7 +88,7 @@ class Packing:
             numbers = codes.view(BYTES[self.format]).float()
         else:
             halves = torch.stack([codes >> self._first_shift, codes >> 4 - self._first_shift], dim=-1) & 15
-            numbers = _table(self.format, codes.device)[halves.flatten(-2)[..., : self.columns].int()]
+            numbers = nibble_values(self.format, codes.device)[halves.flatten(-2)[..., : self.columns].int()]
         return self._in_blocks(numbers).mul_(scales.float()[..., None]).flatten(-2)[..., : self.columns]
 
     def pack(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,7 +102,7 @@ class Packing:
         numbers = (blocks / scales.clamp(min=torch.finfo().tiny)).flatten(-2)
         if self.format == "int8":
             return numbers[..., : self.columns].round().to(torch.int8).view(torch.uint8), scales[..., 0]
-        table = _table(self.format, values.device)
+        table = nibble_values(self.format, values.device)
         nearest = torch.bucketize(numbers.contiguous(), (table[1:] + table[:-1]) / 2, out_int32=True).to(torch.uint8)
         return (nearest[..., ::2] << 4 | nearest[..., 1::2])[..., : self._parts[0][0]], scales[..., 0]
 
@@ -182,11 +180,5 @@ def _aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def _table(format: str, device: torch.device) -> Tensor:
+def nibble_values(format: str, device: torch.device) -> Tensor:
     return torch.tensor(NIBBLES[format], device="cpu").to(device, non_blocking=True)
-
-
-@cache
-def _has_bitsandbytes() -> bool:
-    """Importing it registers its operators."""
-    return find_spec("bitsandbytes") is not None and bool(__import__("bitsandbytes"))

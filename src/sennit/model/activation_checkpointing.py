@@ -1,4 +1,7 @@
-"""Activation checkpointing: a block keeps only its input, and runs again in backward. The option is `recompute`."""
+"""Activation checkpointing: a module keeps only its input, and runs again in backward.
+
+The options are `recompute` and `recompute_keeps`. The module is a block, or only the block's experts.
+"""
 
 from contextlib import nullcontext
 from functools import partial
@@ -19,12 +22,14 @@ from sennit.model.patches import Forward, Patch, replace_forward, wrap_forward
 from sennit.model.structure import find_block_lists, find_experts
 
 
-def recompute_in_backward(block: nn.Module, device: torch.device, offload: InputOffload | None = None) -> None:
+def recompute_in_backward(
+    block: nn.Module, device: torch.device, offload: InputOffload | None = None, keeps_attention: bool = False
+) -> None:
     # `checkpoint` restores the generators of its positional tensors' devices only, and a block may get none.
     on_device = torch.empty(0, device=device)
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        replay = Replay()
+        replay = Replay(keeps_attention)
 
         def once(_: Tensor, *args: Any) -> Any:
             with replay.running():

@@ -9,8 +9,11 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from sennit.core.torch_private import view_without_alias
 
 
 def factor_names(weight: str) -> tuple[str, str]:
@@ -52,7 +55,20 @@ class AdaptedLinear(nn.Module):
         return output + F.linear(F.linear(F.dropout(input, self.lora_dropout, self.training), a), b)
 
     def forward(self, input: Tensor) -> Tensor:
+        is_plain = getattr(super().forward, "__func__", None) is nn.Linear.forward and type(input) is Tensor
+        if is_plain and input.is_cuda and not torch.is_autocast_enabled("cuda"):
+            return _linear_onto_update(self, input)
         return self.add_update(super().forward(input), input)
+
+
+def _linear_onto_update(linear: Any, input: Tensor) -> Tensor:
+    """The large GEMM adds its result to the update. It has bandwidth to spare, and a separate sum takes three passes."""
+    a, b = factors(linear, "weight")
+    rows = input.reshape(-1, input.shape[-1])
+    output = F.linear(F.linear(F.dropout(rows, linear.lora_dropout, linear.training), a), b, linear.bias)
+    output.addmm_(rows, linear.weight.T)
+    # As in `matmul`, the result is no view: FSDP would lose its hook on one that the model then changed in place.
+    return view_without_alias(output, (*input.shape[:-1], output.shape[1]))
 
 
 def adapt_linear(module: Any, dropout: float) -> None:

@@ -1,9 +1,23 @@
-"""Lets a copy of a model run on the CPU, whichever attention kernel the model itself uses."""
+"""Which attention kernel a model runs: one that a copy can run on the CPU, and none that plans for each shape."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
+
+from sennit.kernels.attention import cudnn_attention
+from sennit.model.patches import Forward, Patch, wrap_forward
+
+
+def avoid_cudnn_attention(block: nn.Module) -> None:
+    """Rows are cut to their longest, so the model's own attention meets a new shape in nearly every pass."""
+
+    def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        with cudnn_attention(False):
+            return forward(*args, **kwargs)
+
+    wrap_forward(block, Patch.ATTENTION_BACKEND, partial(partial, run))
 
 
 def use_portable_attention(skeleton: nn.Module, name: str = "eager", keep: tuple[str, ...] = ("eager", "sdpa")) -> None:

@@ -6,9 +6,10 @@ from sennit.core.weights import DTYPES, list_weights, skeleton_of
 from sennit.errors import ModelError
 from sennit.model import precision
 from sennit.model.dense_experts import route_dense_experts
+from sennit.model.gpu_only_packages import keep_cpu_tensors_from_gpu_packages
 from sennit.model.lora import adopt
 from sennit.model.quantizing import Shipped, choose_packings
-from sennit.model.structure import find_block_lists
+from sennit.model.structure import find_block_lists, find_experts
 from sennit.options import Options
 
 LAID_OUT = "_sennit_laid_out"
@@ -26,14 +27,20 @@ class Blueprint:
         self.adoption = adopt(given, moves_biases=options.balance == "bias")
         self.model, self.adapter, self.dtype = self.adoption.model, self.adoption.adapter, DTYPES[options.precision]
         route_dense_experts(self.model)
+        keep_cpu_tensors_from_gpu_packages(self.model)
         self.weights = list_weights(self.model)
         self.by_tensor = {weight.installed: weight for weight in self.weights}
         """The records by the tensors that the model came with, which are the ones that an optimizer holds."""
         self.blocks = [block for blocks in find_block_lists(self.model) for block in blocks]
         by_block = {"recompute=True": options.recompute, "compile=True": options.compile}
+        by_block[f"recompute_keeps={options.recompute_keeps!r}"] = options.recompute_keeps != "input"
         by_block |= {f"offload has {kind!r}": kind in options.offload for kind in ("weights", "activations")}
         for asked in filter(by_block.get, by_block) if not self.blocks else ():
             raise ModelError(f"{asked}, but the model has no blocks. Keep its layers in an nn.ModuleList.")
+        if options.recompute_keeps == "dense" and not find_experts(self.model):
+            raise ModelError(
+                "recompute_keeps='dense' runs only the experts again, and the model has none. Use 'attention' or 'input'."
+            )
         choose_packings(self.model, self.weights, options.quantize, shipped)
         for tensor in precision.exceptions(self.model, self.dtype) & self.by_tensor.keys():
             weight = self.by_tensor[tensor]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from sennit.core.weights import own_parameters
-from sennit.kernels.products import tuned_linear
+from sennit.kernels.cpu.matmul import tuned_linear
 from sennit.model.patches import Patch, replace_forward
 
 

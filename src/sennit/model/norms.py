@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,15 +10,32 @@ import torch
 from torch import Tensor, nn
 
 from sennit.core.weights import own_parameters
-from sennit.kernels import native
-from sennit.kernels.norm import NativeRMSNorm, reference_rms_norm
+from sennit.kernels.cpu import native
+from sennit.kernels.cpu.norm import NativeRMSNorm
+from sennit.kernels.norm.operation import RMSNorm
+from sennit.kernels.norm.reference import reference_rms_norm
+from sennit.kernels.table import Kernel, KernelTable
 from sennit.model.patches import Forward, Patch, wrap_forward
 
 OFFSETS = (0.0, 1.0)
 """Gemma and Qwen3.5 multiply by 1 + weight."""
 
 
-def fuse_norms(model: nn.Module, skeleton: nn.Module) -> None:
+def fuse_norms_on_cpu(model: nn.Module, skeleton: nn.Module) -> None:
+    for path, epsilon, offset in _plain_norms(skeleton):
+        norm = model.get_submodule(path)
+        wrap_forward(norm, Patch.KERNEL, partial(partial, _on_cpu, norm, epsilon, offset))
+
+
+def fuse_norms_on_gpu(model: nn.Module, skeleton: nn.Module, kernels: KernelTable, dtype: torch.dtype) -> None:
+    for path, epsilon, offset in _plain_norms(skeleton):
+        norm, weight = model.get_submodule(path), own_parameters(skeleton.get_submodule(path))["weight"]
+        kernel = kernels.kernel_for(RMSNorm(dtype, len(weight), epsilon, offset, weight.requires_grad))
+        wrap_forward(norm, Patch.KERNEL, partial(partial, _on_gpu, norm, kernel, epsilon, offset))
+
+
+def _plain_norms(skeleton: nn.Module) -> Iterator[tuple[str, float, float]]:
+    """The path, the epsilon and the offset of each norm that has the plain formula."""
     verdicts: dict[str, tuple[float, float] | None] = {}
     for path, twin in skeleton.named_modules():
         is_leaf = list(own_parameters(twin)) == ["weight"] and not [*twin.children(), *twin.buffers()]
@@ -26,8 +44,7 @@ def fuse_norms(model: nn.Module, skeleton: nn.Module) -> None:
             if (kind := repr((type(twin), own_parameters(twin)["weight"].shape, settings))) not in verdicts:
                 verdicts[kind] = _find_formula(twin, settings)
             if formula := verdicts[kind]:
-                norm = model.get_submodule(path)
-                wrap_forward(norm, Patch.KERNEL, partial(partial, _forward, norm, *formula))
+                yield path, *formula
 
 
 def _find_formula(norm: Any, settings: dict[str, Any]) -> tuple[float, float] | None:
@@ -60,8 +77,19 @@ def _find_formula(norm: Any, settings: dict[str, Any]) -> tuple[float, float] | 
     return None
 
 
-def _forward(norm: Any, epsilon: float, offset: float, own: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _on_cpu(norm: Any, epsilon: float, offset: float, own: Forward, /, *args: Any, **kwargs: Any) -> Any:
     input, weight = args[0] if len(args) == 1 and not kwargs else None, norm.weight
     if not isinstance(input, Tensor) or input.shape[-1:] != weight.shape or not native.takes(input, weight):
         return own(*args, **kwargs)
     return NativeRMSNorm.apply(input, weight.float() + offset if offset else weight.float(), epsilon)
+
+
+def _on_gpu(
+    norm: Any, kernel: Kernel, epsilon: float, offset: float, own: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    input, weight = args[0] if len(args) == 1 and not kwargs else None, norm.weight
+    if type(input) is not Tensor or input.shape[-1:] != weight.shape or not input.is_cuda:
+        return own(*args, **kwargs)
+    if not input.dtype == weight.dtype == kernel.operation.dtype or torch.is_autocast_enabled("cuda"):
+        return own(input)
+    return kernel.implementation(input, weight, epsilon, offset)

@@ -23,12 +23,13 @@ class Patch(IntEnum):
     SHARDING = 2
     """This rank's share of the work, and its collectives."""
     COMPILE = 3
-    ROUTER_REPLAY = 4
-    """It and the next two are inside activation checkpointing, so that they hold in a block's second run too."""
-    DOCUMENTS = 5
-    PAGING = 6
-    ACTIVATION_CHECKPOINTING = 7
-    CALLER = 8
+    ATTENTION_BACKEND = 4
+    """It and the next three are inside activation checkpointing, so that they hold in a block's second run too."""
+    ROUTER_REPLAY = 5
+    DOCUMENTS = 6
+    PAGING = 7
+    ACTIVATION_CHECKPOINTING = 8
+    CALLER = 9
     """Watches or redirects calls."""
 
 

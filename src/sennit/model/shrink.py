@@ -12,6 +12,7 @@ from torch import nn
 from sennit.core.randomness import seeded
 from sennit.errors import ModelError, OptionError
 from sennit.model.building import build_model
+from sennit.model.gpu_only_packages import keep_cpu_tensors_from_gpu_packages
 from sennit.model.structure import is_stock_block
 
 PLAIN_EXPERTS: dict[str, Any] = {"experts_implementation": "eager"}
@@ -93,6 +94,7 @@ def with_first_layers(config: Any, layers: int) -> Any:
 def seeded_model(config: Any, trust_remote_code: bool = False) -> nn.Module:
     with seeded(0, torch.device("cpu")), torch.no_grad():
         model = build_model(copy.deepcopy(config), trust_remote_code, PLAIN_EXPERTS, "cpu")
+        keep_cpu_tensors_from_gpu_packages(model)
         # Biases that start at zero, and norms that start at one, hide mistakes.
         for tensor in model.state_dict().values():
             if tensor.is_floating_point() and tensor.numel() and (tensor == tensor.flatten()[0]).all():

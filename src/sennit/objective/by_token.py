@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sennit.core.collectives import copy_to
 from sennit.errors import ModelError
-from sennit.kernels.loss import labelled_rows, take_rows
-from sennit.kernels.token_losses import Head, Labels, Teacher, divergences
+from sennit.kernels.cross_entropy.by_token import Head, Labels, Teacher, divergences
+from sennit.kernels.cross_entropy.summed import labelled_rows, take_rows
 from sennit.objective.task import IGNORED
 from sennit.parallel.tensor.logits import HeadInputs, LazyLogits
 

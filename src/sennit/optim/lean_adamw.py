@@ -10,7 +10,8 @@ from torch import Tensor
 from sennit.core.region import Region
 from sennit.core.weights import Weight
 from sennit.errors import ModelError, OptionError
-from sennit.kernels.lean_adamw import Rates, SplitMaster, lean_adamw_step
+from sennit.kernels.lean_adamw.step import Rates, SplitMaster, lean_adamw_step
+from sennit.kernels.table import Kernel
 from sennit.options import require_number
 
 STATE_TYPES = {"exp_avg": torch.bfloat16, "exp_avg_sq": torch.bfloat16, "remainder": torch.int16}
@@ -66,7 +67,9 @@ class LeanAdamW(torch.optim.Optimizer):
         shape, region = (record.shape, record.region) if record else (parameter.shape, Region.whole(parameter.shape))
         starts, columns = region.places(shape, parameter.device)
         keys = (starts + zlib.crc32(step.to_bytes(8))).int(), columns.int()
-        lean_adamw_step(rates, *keys, *(each.view(len(starts), len(columns)) for each in tensors))
+        kernel: Kernel | None = vars(self).get("_sennit_kernel")
+        update = kernel.implementation if kernel and parameter.is_cuda else lean_adamw_step
+        update(rates, *keys, *(each.view(len(starts), len(columns)) for each in tensors))
 
     def _state(self, parameter: Tensor, key: str) -> Tensor:
         state, dtype = self.state[parameter], STATE_TYPES[key]

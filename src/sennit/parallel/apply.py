@@ -11,6 +11,7 @@ from sennit.core.layout import Layout
 from sennit.core.torch_private import unsaved_buffers
 from sennit.core.weights import Weight, own_buffers
 from sennit.core.world import World
+from sennit.kernels.table import KernelTable
 from sennit.model import traits
 from sennit.model.blueprint import Blueprint
 from sennit.model.patches import Forward, Patch, replace_forward, wrap_forward
@@ -36,9 +37,10 @@ class Parallel:
         model, weights, blocks = blueprint.model, blueprint.weights, blueprint.blocks
         self.world, self.groups = world, Groups(Layout.of(world.size, options), world.rank, world)
         plans.shard(weights, self.groups)
-        self.experts = ExpertParallel(plans.experts, weights, self.groups, options.kernels)
+        self.kernels = KernelTable()
+        self.experts = ExpertParallel(plans.experts, blueprint, self.groups, self.kernels)
         self.context = ContextParallel(plans.context, model, self.groups.along("cp"))
-        self.tensor = TensorParallel(plans.tensor, blueprint, self.groups, world)
+        self.tensor = TensorParallel(plans.tensor, blueprint, self.groups, world, self.kernels)
         for weight in (weight for weight in weights if not weight.held):
             # Code before a stage's first block still runs, so the weights that it may read keep their shapes.
             is_read = plans.pipeline is not None and not plans.pipeline.is_in_blocks(weight)

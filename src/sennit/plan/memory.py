@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 
 from sennit.core.layout import Layout
-from sennit.kernels.experts.grouped_products import UNPACKED_ELEMENTS
-from sennit.kernels.loss import chunk_length
+from sennit.kernels.cross_entropy.summed import chunk_length
+from sennit.kernels.dequantize.stacks import CHUNK_ELEMENTS
+from sennit.kernels.experts.grouped_mm import DEQUANTIZED_ELEMENTS
 from sennit.options import Options
 from sennit.parallel.zero.plan import host_bytes, is_split, master_dtype, stored_shape
 from sennit.plan.anatomy import Anatomy, ExpertShape, ModelPiece
@@ -117,19 +118,19 @@ class PlannedStep:
         for weight in self.anatomy.parts(
             piece, self.layout, zero, self.options.offload, self.optimizer == "lean-adamw"
         ):
-            size, master = stored_shape(weight, weight.region.shape, dtype).numel(), master_dtype(weight, dtype)
+            size, master = stored_shape(weight, weight.region.shape).numel(), master_dtype(weight, dtype)
             trains, is_expert, on_device = weight.trainable, weight.is_expert, not weight.is_on_host
+            seen = weight.type_in_pass(dtype, master)
             if weight.gathered_shape is not None:
                 # FSDP pads every rank's shard to the size of the first's.
                 ranks = weight.replicas.size if zero else 1
-                total["gathered"] += size * ranks * dtype.itemsize
-                total["gathered_experts"] += size * ranks * dtype.itemsize * is_expert
+                total["gathered"] += size * ranks * seen.itemsize
+                total["gathered_experts"] += size * ranks * seen.itemsize * is_expert
                 total["whole_gradients"] += 4 * size * ranks * trains
                 total["whole_expert_gradients"] += 4 * size * ranks * trains * is_expert
                 total["reduced_gradients"] += 4 * size * trains * on_device
                 total["fetched"] += size * master.itemsize * (weight.is_on_host and self.zero == 3)
             else:
-                seen = weight.type_in_pass(dtype, master)
                 has_copy = weight.is_on_host or (seen != master and not is_split(weight, dtype))
                 total["paged" if weight.is_paged else "stored"] += size * seen.itemsize * has_copy
                 total["fetched"] += size * seen.itemsize * (weight.is_on_host and weight.is_paged)
@@ -144,11 +145,12 @@ class PlannedStep:
         return total
 
     def _unpacking_bytes(self, stack: torch.Size) -> int:
-        """The CPU unpacks one expert straight into a pass's type. PyTorch's operators go through indices and fp32."""
+        """The CPU dequantizes one expert at a time. On a GPU it is the most that any of the kernels takes."""
         one = stack[1:].numel()
         if self.task.device == "cpu":
             return one * self.anatomy.dtype.itemsize
-        return 9 * one * min(stack[0], max(1, UNPACKED_ELEMENTS // one))
+        at_once, in_chunk = (one * min(stack[0], max(1, n // one)) for n in (DEQUANTIZED_ELEMENTS, CHUNK_ELEMENTS))
+        return at_once * self.anatomy.dtype.itemsize + 9 * in_chunk
 
 
 def host_peak(step: PlannedStep, pieces: list[ModelPiece], stage: int) -> int:

@@ -52,6 +52,7 @@ class Workload:
     """One machine's, for offload. None for as much as it takes."""
     has_images: bool = False
     generates: bool = False
+    objective: str = "sft"
 
     def __post_init__(self) -> None:
         for name in ("ranks", "ranks_per_host", "batch", "seq_len"):

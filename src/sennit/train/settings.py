@@ -248,7 +248,9 @@ class Job:
     data: DataOptions
 
     def __post_init__(self) -> None:
-        for name in ("ep", "tp", "pp", "cp", "zero", "recompute", "cut") if self.settings.auto else ():
+        for name in (
+            ("ep", "tp", "pp", "cp", "zero", "recompute", "recompute_keeps", "cut") if self.settings.auto else ()
+        ):
             if getattr(self.options, name) != getattr(TrainOptions, name):
                 raise OptionError(f"--auto chooses {name} itself. Leave out one of the two.")
         settings, objective = self.settings, self.data.objective

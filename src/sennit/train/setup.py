@@ -159,6 +159,9 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
         if leads:
             stretched = f" The schedule had {stored.steps} steps, and now spans {start.steps}."
             print(f"Resuming after step {start.step}.{stretched * (stored.steps != start.steps)}", flush=True)
+    if leads and engine.kernels:
+        chosen = dict.fromkeys(f"{name.partition(' (')[0]}: {kernel}" for name, kernel in engine.kernels.items())
+        print(f"Kernels: {'; '.join(chosen)}", flush=True)
     return Run(
         job, world, folder, target.tokenizer, corpus, optimizer, engine, start, flops, generation, reference, sampler
     )

@@ -17,6 +17,7 @@ from sennit.files.checkpoint.groups import match_by_members, match_by_settings
 from sennit.files.checkpoint.state import encode, newest_state, write_checkpoint
 from sennit.files.checkpoint.tensors import Part, PartReader
 from sennit.files.export import WEIGHT, describe_model
+from sennit.kernels.selection.choice import Selection
 from sennit.model.blueprint import Blueprint
 from sennit.parallel.apply import Parallel
 from sennit.parallel.expert.rebalance import Rebalancer
@@ -36,7 +37,9 @@ class Saver:
         rebalancer: Rebalancer,
         randomness: Randomness,
         base: Base,
+        selection: Selection,
     ) -> None:
+        self._selection = selection
         self._base = base
         self._blueprint, self._weights = blueprint, blueprint.weights
         self._world, self._storage = parallel.world, parallel.storage
@@ -107,6 +110,7 @@ class Saver:
             for group, saved in zip(self._optimizer.param_groups, settings, strict=True):
                 group.update(saved)
             self._updater.steps = state["steps"]
+            self._selection.restore(state.get("kernels"))
             self._randomness.seed, self._randomness.rounds = state["random"]
             if state["loss_scale"] and (scale := self._updater.scale).growth_interval:
                 scale.value, scale.good_steps = state["loss_scale"]
@@ -162,6 +166,7 @@ class Saver:
             "loss_scale": (scale.value, scale.good_steps) if scale.growth_interval else None,
             "random": (randomness.seed, randomness.rounds),
             "placement": self._rebalancer.state(),
+            "kernels": self._selection.record(),
             "extra": dict(extra),
         }
 

@@ -1,4 +1,4 @@
-"""The CPU path: one expert at a time, so that its tokens stay in cache from the gather to the combine."""
+"""The experts one at a time, on any device. On a CPU its tokens then stay in cache from the gather to the combine."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sennit.kernels.experts.cpu_steps import steps_for
-from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
+from sennit.kernels.cpu.expert_steps import steps_for
+from sennit.kernels.cpu.matmul import common_rows, multiply
+from sennit.kernels.experts.operands import Choices, ExpertsSpec, Routes, Stacks
 from sennit.kernels.experts.projection import Projection
 from sennit.kernels.packing import ExpertByExpert, PackedStack
-from sennit.kernels.products import common_rows, multiply
 
 BLOCK_ROWS = 1024
 
@@ -34,7 +34,8 @@ class OneAtATime:
     """
 
     def __init__(self, projection: Projection) -> None:
-        stack, self._transposed, self._a, b, self.main_grads = projection
+        _, self._transposed, self._a, b, self.main_grads = projection
+        stack = projection.stack
         self._stack = ExpertByExpert(stack) if isinstance(stack, PackedStack) else stack
         self._b = None if b is None else b.mT.contiguous()  # [experts, rank, out]
 
@@ -76,8 +77,23 @@ def _blocks(routes: Routes, routing_weights: Tensor, stacks: Stacks) -> Iterator
         begin = end
 
 
-def supports(hidden: Tensor, routes: Routes, stacks: Stacks) -> bool:
-    return True
+class LoopedBackend:
+    def forward(self, hidden: Tensor, choices: Choices, stacks: Stacks, spec: ExpertsSpec) -> tuple[Tensor, list[Any]]:
+        routes = Routes.sort(choices.index, len(stacks.up), choices.routed)
+        routing_weights = choices.weights.flatten()[routes.slots, None].to(hidden.dtype)
+        output, preacts = forward(hidden, routing_weights, routes, stacks, spec)
+        # The first has no elements. It keeps the choices' shape.
+        return output, [choices.weights.new_empty(*choices.index.shape, 0), routing_weights, *routes[:4], *preacts]
+
+    def backward(
+        self, grad_output: Tensor, hidden: Tensor, kept: Sequence[Any], stacks: Stacks, spec: ExpertsSpec
+    ) -> tuple[Tensor, Tensor]:
+        like_choices, routing_weights, slots, tokens, experts, ends, *preacts = kept
+        shape = like_choices.shape[:2]
+        routes = Routes(slots, tokens, experts, ends, shape[1])
+        grad_input, by_slot = backward(grad_output, hidden, routing_weights, preacts, routes, stacks, spec)
+        grad_routing = by_slot.new_zeros(shape.numel()).index_copy_(0, slots, by_slot)
+        return grad_input, grad_routing.view(shape)
 
 
 def forward(

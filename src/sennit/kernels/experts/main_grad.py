@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from sennit.kernels.products import add_product
+from sennit.kernels.cpu.matmul import add_product
 
 
 class MainGrad:

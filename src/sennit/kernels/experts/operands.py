@@ -31,22 +31,36 @@ class ExpertsSpec:
     transposed: bool = False
     main_grads: tuple[MainGrad | None, ...] = ()
     """In the order of `Stacks`. A weight with none gets its gradient through autograd."""
-    kernels: str = "torch"
-    """Whose kernels run between the grouped products: "torch" or "triton"."""
     needs_output: bool = True
-    """False in a run that only makes again what backward reads. The output is then left at zero."""
+    """False in a run that only makes again what backward reads. The output then has no values."""
     needs_grad_input: bool = True
     packings: tuple[Packing | None, ...] = ()
-    """Of the two stacks. One that has a packing comes as its bytes, viewed as the type of the pass."""
+    """Of the two stacks. One that is quantized comes as its bytes."""
+    dtype: torch.dtype | None = None
+    """The type to compute in. By default it is the first stack's."""
 
-    def stacks(self, weights: Any) -> Stacks:
-        """The back ends get a packed stack as a `PackedStack`, and unpack a few of its experts at a time."""
+    def stacks(self, weights: Any, dtype: torch.dtype) -> Stacks:
+        """The back ends get a quantized stack as a `PackedStack`."""
         pairs = zip_longest(weights, self.packings)
-        return Stacks(*(PackedStack(each, how, each.dtype) if how else each for each, how in pairs))  # type: ignore[arg-type]
+        return Stacks(*(PackedStack(each, how, dtype) if how else each for each, how in pairs))  # type: ignore[arg-type]
 
     def as_right_operand(self, stack: torch.Tensor) -> torch.Tensor:
         """[experts, in, out]"""
         return stack if self.transposed else stack.mT
+
+
+class Choices(NamedTuple):
+    index: torch.Tensor  # [tokens, k]; the number of experts or more means no expert
+    weights: torch.Tensor  # [tokens, k]
+    routed: int | None
+    """How many name an expert here, if the host knows it."""
+
+
+def sort_keys(top_k_index: torch.Tensor, experts: int) -> torch.Tensor:
+    """The choices in a row. A GPU sorts by radix, so narrow keys take fewer passes."""
+    if top_k_index.is_cpu or top_k_index.dtype == torch.int16 or experts >= 2**15:
+        return top_k_index.flatten()
+    return top_k_index.clamp(max=experts).to(torch.int16).flatten()
 
 
 class Routes(NamedTuple):
@@ -61,7 +75,8 @@ class Routes(NamedTuple):
     @classmethod
     def sort(cls, top_k_index: torch.Tensor, experts: int, routed: int | None = None) -> "Routes":
         """`top_k_index` is [tokens, k]. A choice of `experts` or more is for no expert here."""
-        chosen, slots = top_k_index.flatten().sort(stable=True)
+        chosen, slots = sort_keys(top_k_index, experts).sort(stable=True)
+        chosen = chosen.long()
         ends = torch.searchsorted(chosen, torch.arange(1, experts + 1, device=chosen.device), out_int32=True)
         slots, chosen = slots[:routed], chosen[:routed]
         return cls(slots, slots // top_k_index.shape[1], chosen, ends, top_k_index.shape[1])

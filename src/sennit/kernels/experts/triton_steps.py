@@ -1,53 +1,39 @@
-"""Launches the Triton kernels. Triton is optional, so this is imported only when it is asked for."""
+"""The steps between `grouped_mm`'s GEMMs, on Triton's kernels. Each takes one pass over memory."""
 
 import torch
-import triton
 from torch import Tensor
 
-from sennit.kernels.experts import triton_kernels as kernels
-from sennit.kernels.experts.activation import GatedSilu
+from sennit.kernels.experts import triton_activation
 from sennit.kernels.experts.steps import Steps
-
-TILE = 2048
-"""Elements for one program: 16 for each thread of its four warps."""
-
-
-def tiling(width: int) -> dict[str, int]:
-    # A width such as 768 fills three tiles of 256, but would leave a quarter of one tile of 1,024 idle.
-    columns = min(triton.next_power_of_2(width), 256)
-    return {"WIDTH": width, "ROWS": TILE // columns, "COLUMNS": columns}
-
-
-def _over_tiles(kernel: triton.JITFunction, inputs: list[Tensor], count: int, width: int, **constants: int) -> Tensor:
-    result, tile = inputs[0].new_empty(count, width), tiling(width)
-    grid = (triton.cdiv(count, tile["ROWS"]), triton.cdiv(width, tile["COLUMNS"]))
-    kernel[grid](*(tensor.contiguous() for tensor in inputs), result, count, **constants, **tile)
-    return result
+from sennit.kernels.triton_rows import gather_rows, grid_of, sum_rows, tiling
 
 
 class TritonSteps(Steps):
     def gather(self, source: Tensor, tokens: Tensor) -> Tensor:
-        return _over_tiles(kernels.gather, [source, tokens], len(tokens), source.shape[1])
+        return gather_rows(source, tokens)
 
     def combine(self, rows: Tensor, places: Tensor) -> Tensor:
-        return _over_tiles(kernels.combine, [rows, places], len(places), rows.shape[1], K=places.shape[1])
+        return sum_rows(rows, places)
 
     def activate(self, preact: Tensor, routing_weights: Tensor) -> Tensor:
-        if not isinstance(self.activation, GatedSilu):
+        if (gate := self.activation.gate) is None:
             return super().activate(preact, routing_weights)
-        return _over_tiles(kernels.gated_silu, [preact, routing_weights], len(preact), preact.shape[1] // 2)
+        count, width = len(preact), preact.shape[1] // 2
+        weighted = preact.new_empty(count, width)
+        launch = triton_activation.activate[grid_of(count, width)]
+        launch(preact.contiguous(), routing_weights.contiguous(), weighted, count, tuple(gate), width, **tiling(width))
+        return weighted
 
     def activate_backward(
         self, preact: Tensor, routing_weights: Tensor, grad_weighted: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        if not isinstance(self.activation, GatedSilu):
+        if (gate := self.activation.gate) is None:
             return super().activate_backward(preact, routing_weights, grad_weighted)
         count, width = grad_weighted.shape
-        results = (
-            preact.new_empty(count, width),
-            preact.new_empty(preact.shape),
-            preact.new_empty(count, dtype=torch.float),
-        )
-        inputs, tile = (tensor.contiguous() for tensor in (preact, routing_weights, grad_weighted)), tiling(width)
-        kernels.gated_silu_backward[(triton.cdiv(count, tile["ROWS"]),)](*inputs, *results, count, **tile)
-        return results
+        inputs = (tensor.contiguous() for tensor in (preact, routing_weights, grad_weighted))
+        weighted = preact.new_empty(count, width)
+        grad_preact = preact.new_empty(preact.shape)
+        grad_routing = preact.new_empty(count, dtype=torch.float32)
+        launch = triton_activation.activate_backward[grid_of(count, width)[:1]]
+        launch(*inputs, weighted, grad_preact, grad_routing, count, tuple(gate), width, **tiling(width))
+        return weighted, grad_preact, grad_routing

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from sennit.core.collectives import Peers, all_to_all
 from sennit.core.layout import even_share
-from sennit.kernels.attention import Pattern, attend
+from sennit.kernels.attention import Pattern, attend, attend_rows
 from sennit.parallel.context.documents import running
 
 BY_DOCUMENT = "sennit_by_document"
@@ -76,6 +76,8 @@ def _attention(
         None if sinks is None else sinks.flatten()[mine.start : mine.stop],
         settings.get("dropout") or 0.0,
     )
+    if peers.size == 1 and pattern.window is None and all(row == [query.shape[2]] for row in documents.lengths):
+        return attend_rows(query, key, value, pattern).transpose(1, 2).contiguous(), None
     inputs = [each.transpose(1, 2) for each in (query, key, value)]
     query, key, value = _whole_rows(peers, *inputs) if peers.size > 1 else inputs
     if mine:

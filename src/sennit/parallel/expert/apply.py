@@ -11,15 +11,20 @@ from sennit.core.groups import Groups
 from sennit.core.region import Region
 from sennit.core.weights import Weight, weights_in
 from sennit.core.world import Group
+from sennit.kernels.dispatch.operation import Dispatch
 from sennit.kernels.experts.main_grad import MainGrad
+from sennit.kernels.table import KernelTable
+from sennit.model.blueprint import Blueprint
+from sennit.model.dense_experts import has_row_for_each_choice
 from sennit.model.structure import joined
 from sennit.parallel.expert.layer import ShardedExperts, ShardedList, ShardedStacks
 from sennit.parallel.expert.plan import ExpertPlan
 
 
 class ExpertParallel:
-    def __init__(self, plan: ExpertPlan, weights: list[Weight], groups: Groups, kernels: str) -> None:
-        """Also adds to `weights` the records of experts that this rank's model was built without."""
+    def __init__(self, plan: ExpertPlan, blueprint: Blueprint, groups: Groups, kernels: KernelTable) -> None:
+        """Also adds to the blueprint's weights the records of experts that this rank's model was built without."""
+        weights = blueprint.weights
         self.layers: list[ShardedExperts] = []
         self.units: list[tuple[nn.Module, Group]] = []
         """Each layer, and the ranks that hold the same experts of it."""
@@ -35,9 +40,13 @@ class ExpertParallel:
             self.layers.append(layer)
             self.units.append((module, replicas))
             if isinstance(layer, ShardedStacks):
-                layer.stacked.kernels = kernels
                 self.stacks[layer] = {name: by_name[joined(path, name)] for name in layer.stacked.names}
-                layer.stacked.packings = tuple(self.stacks[layer][name].packing for name in layer.stacked.names[:2])
+                k = _choices_of(blueprint.model, path)
+                operation = layer.stacked.join_table(kernels, self.stacks[layer], blueprint.dtype, group.size, k)
+                if group.size > 1:
+                    layer.dispatch_kernel = kernels.kernel_for(
+                        Dispatch(operation.dtype, operation.hidden, k, group.size)
+                    )
             elif module.ranks:
                 self._name_all_experts(layer, path, weights)
 
@@ -76,6 +85,15 @@ class ExpertParallel:
                 everyone.append(weight)
         first = weights.index(here[0][0]) if here[0] else 0
         weights[first:] = [*everyone, *(weight for weight in weights[first:] if weight not in everyone)]
+
+
+def _choices_of(model: nn.Module, path: str) -> int:
+    """The experts that a token goes to, as the modules beside these experts say. It only sizes the kernels' trials."""
+    if has_row_for_each_choice(model.get_submodule(path)):
+        return 1
+    beside = model.get_submodule(path.rpartition(".")[0]).modules()
+    found = (vars(module).get(name) for module in beside for name in ("top_k", "k", "num_experts_per_tok"))
+    return next((value for value in found if isinstance(value, int)), 2)
 
 
 def _held_elsewhere(like: Weight) -> Weight:

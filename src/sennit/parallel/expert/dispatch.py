@@ -5,10 +5,9 @@ Each exchange is started and later waited for, so that the caller can work meanw
 where forward waited, and waits where forward started.
 """
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,109 +15,104 @@ from torch import Tensor
 
 from sennit.core.stopwatch import waiting_for_peers
 from sennit.core.world import Group
+from sennit.kernels.dispatch.rows import Itinerary, Message, Rows
 from sennit.parallel.expert.placement import Placement
 
 Wait = Callable[[], list[Tensor]]
-ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
 class Dispatcher:
-    """One layer's exchange, as this rank sees it."""
+    """The exchange of a run of one layer's tokens, as this rank sees it."""
 
     group: Group
-    tokens: int
-    sent: Tensor  # [sum(sent_to)], the token of each row that leaves, by destination
-    sent_to: list[int]
+    rows: Rows
+    itinerary: Itinerary
     received_from: list[int]
-    slots: Tensor  # [sum(sent_to), k], each choice's slot at the row's destination, or past the last
     routed: int
     """How many of the choices that arrive are for experts here."""
     staying: Tensor | None = None
     """If the choices for this rank's own experts are left out of the exchange, their slots: [tokens, k]."""
 
     @classmethod
-    def plan(cls, top_k_index: Tensor, placement: Placement, group: Group, keeps_own: bool = False) -> "Dispatcher":
-        ranks, slots = placement.locate(top_k_index)
-        staying = slots.masked_fill(ranks != group.index, placement.experts) if keeps_own else None
-        ranks = ranks.masked_fill(ranks == group.index, group.size) if keeps_own else ranks
-        wanted = torch.zeros(len(top_k_index), group.size + 1, dtype=torch.int64, device=top_k_index.device)
-        wanted = wanted.scatter_add_(1, ranks, torch.ones_like(ranks))[:, :-1].T  # [ranks, tokens]
-        # The one wait for the device: the exchange needs its sizes on the host.
-        totals = group.all_gather(torch.stack([wanted.count_nonzero(dim=1), wanted.sum(dim=1)])).cpu()  # [from, 2, to]
-        sent_to, received_from = totals[group.index, 0].tolist(), totals[:, 0, group.index].tolist()
-        destinations, sent = torch.nonzero_static(wanted, size=sum(sent_to)).unbind(1)
-        slots = torch.where(ranks[sent] == destinations[:, None], slots[sent], placement.experts).int()
-        routed = int(totals[:, 1, group.index].sum())
-        return cls(group, len(top_k_index), sent.contiguous(), sent_to, received_from, slots, routed, staying)
+    def plan(
+        cls,
+        top_k_index: Tensor,
+        placement: Placement,
+        group: Group,
+        rows: Rows,
+        keeps_own: bool = False,
+        halves_from: int | None = None,
+    ) -> list["Dispatcher"]:
+        """One for all the tokens, or one for each half of them.
+
+        There are two if, over all ranks, an expert then still gets `halves_from` rows from each half on average.
+        """
+        homes, staying = placement.locate(top_k_index), None  # [tokens, k, 2]
+        ranks = homes[..., 0]
+        if keeps_own:
+            staying = homes[..., 1].masked_fill(ranks != group.index, placement.experts)
+            ranks.masked_fill_(ranks == group.index, group.size)
+        half = -(-len(homes) // 2)
+        wanted = homes.new_zeros(group.size + 1, 2 * half).scatter_(0, ranks.T, 1, reduce="add")
+        wanted = wanted.view(group.size + 1, 2, half)
+        # The one host synchronization: the all-to-all needs its sizes on the host.
+        totals = group.all_gather(torch.stack([wanted.count_nonzero(dim=2), wanted.sum(dim=2)])).cpu().numpy()
+        row_counts, choice_counts = totals[:, 0, :-1], totals[:, 1, :-1]  # [from, to, half]
+
+        parts: Any = [homes]
+        if halves_from is not None and choice_counts.sum() >= 2 * halves_from * placement.experts:
+            parts = homes.split([half, len(homes) - half])
+        else:
+            row_counts, choice_counts = (each.sum(axis=2, keepdims=True) for each in (row_counts, choice_counts))
+        return [
+            cls(
+                group,
+                rows,
+                rows.plan(its_homes, row_counts[group.index, :, part].tolist(), placement.experts),
+                received_from=row_counts[:, group.index, part].tolist(),
+                routed=int(choice_counts[:, group.index, part].sum()),
+                staying=staying,
+            )
+            for part, its_homes in enumerate(parts)
+        ]
 
     def dispatch(self, hidden: Tensor, top_k_weights: Tensor, meanwhile: Callable[[], None] | None = None) -> Wait:
         """Waiting gives the rows that arrive here: their hidden states, routing weights and slots.
 
         In backward, `meanwhile` runs while their gradients travel.
         """
-        transfer = _Transfer(lambda *rows: self._send(*rows, slots=self.slots), self._send_back, meanwhile)
-        return transfer.start(hidden, top_k_weights)
+        return _Transfer(self._send_message, self._send_back, meanwhile).start(hidden, top_k_weights)
 
     def combine(self, results: Tensor) -> Wait:
         """Waiting gives each token's sum over the ranks that it went to: [tokens, hidden]."""
         return _Transfer(self._send_back, self._send).start(results)
 
-    def _send(self, *by_token: Tensor, slots: Tensor | None = None) -> Wait:
-        message = _Message.empty(len(self.sent), [*by_token, *([] if slots is None else [slots])])
-        for rows, column in zip(by_token, message.columns, strict=False):
-            torch.index_select(rows.detach(), 0, self.sent, out=column)
-        if slots is not None:
-            message.columns[-1].copy_(slots)
-        return self._all_to_all(message, self.sent_to, self.received_from)
+    def _send_message(self, hidden: Tensor, top_k_weights: Tensor) -> Wait:
+        message = Message.for_columns([hidden, top_k_weights, self.itinerary.slots])
+        buffer = self.rows.pack(hidden, top_k_weights, self.itinerary)
+        wait = self._all_to_all(buffer, self.itinerary.sent_to, self.received_from)
+        return lambda: message.columns(wait())
+
+    def _send(self, by_token: Tensor) -> Wait:
+        wait = self._all_to_all(self.rows.gather(by_token, self.itinerary), self.itinerary.sent_to, self.received_from)
+        return lambda: [wait()]
 
     def _send_back(self, *by_row: Tensor) -> Wait:
-        wait = self._all_to_all(_Message.of(by_row), self.received_from, self.sent_to)
-        return lambda: [self._sum_by_token(rows) for rows in wait()]
+        """Each tensor travels as it is. One message for all would cost a copy of the largest."""
+        waits = [self._all_to_all(rows.contiguous(), self.received_from, self.itinerary.sent_to) for rows in by_row]
+        return lambda: [self.rows.sum_by_token(wait(), self.itinerary) for wait in waits]
 
-    def _sum_by_token(self, rows: Tensor) -> Tensor:
-        total = torch.zeros(self.tokens, rows.shape[1], dtype=torch.float32, device=rows.device)
-        # A token occurs once in each rank's rows, so rank by rank the order of the sum is fixed.
-        for tokens, block in zip(self.sent.split(self.sent_to), rows.split(self.sent_to), strict=True):
-            total.index_add_(0, tokens, block.float())
-        return total.to(rows.dtype)
+    def _all_to_all(self, rows: Tensor, sending: list[int], receiving: list[int]) -> Callable[[], Tensor]:
+        arrived = rows.new_empty(sum(receiving), rows.shape[1])
+        work: Any = dist.all_to_all_single(arrived, rows, receiving, sending, self.group.handle, True)
 
-    def _all_to_all(self, message: "_Message", sending: list[int], receiving: list[int]) -> Wait:
-        arrived = _Message.empty(sum(receiving), message.columns)
-        work: Any = dist.all_to_all_single(arrived.rows, message.rows, receiving, sending, self.group.handle, True)
-
-        def wait() -> list[Tensor]:
+        def wait() -> Tensor:
             with waiting_for_peers():
                 work.wait()
-            return arrived.columns
+            return arrived
 
         return wait
-
-
-class _Message(NamedTuple):
-    """Tensors of any types side by side in one buffer, so that they take one all-to-all and are written in place."""
-
-    rows: Tensor  # [rows, bytes]
-    columns: list[Tensor]
-    """Views of `rows`."""
-
-    @classmethod
-    def empty(cls, count: int, likes: Sequence[Tensor]) -> "_Message":
-        sizes = [like.shape[1] * like.itemsize for like in likes]
-        room = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes] if likes[1:] else sizes
-        rows = torch.empty(count, sum(room), dtype=torch.uint8, device=likes[0].device)
-        parts = zip(itertools.accumulate(room, initial=0), sizes, likes, strict=False)
-        return cls(rows, [rows[:, start : start + size].view(like.dtype) for start, size, like in parts])
-
-    @classmethod
-    def of(cls, tensors: Sequence[Tensor]) -> "_Message":
-        first, *others = tensors
-        if not others and first.stride() == (first.shape[1], 1):
-            return cls(first.detach().view(torch.uint8), [first])
-        message = cls.empty(len(first), tensors)
-        for tensor, column in zip(tensors, message.columns, strict=True):
-            column.copy_(tensor.detach())
-        return message
 
 
 class _Transfer:
@@ -143,14 +137,17 @@ class _Transfer:
 
 
 class _Start(torch.autograd.Function):
+    """Its result has no values. It only links the two nodes."""
+
     @staticmethod
     def forward(ctx: Any, transfer: _Transfer, *tensors: Tensor) -> Tensor:
         ctx.transfer = transfer
+        ctx.set_materialize_grads(False)
         transfer.begin(transfer.send(*tensors))
         return tensors[0].new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _link: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _link: None) -> tuple[Tensor | None, ...]:
         if ctx.transfer.meanwhile is not None:
             ctx.transfer.meanwhile()
         return None, *ctx.transfer.end()
@@ -159,12 +156,18 @@ class _Start(torch.autograd.Function):
 class _Finish(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, transfer: _Transfer, link: Tensor) -> tuple[Tensor, ...]:
-        ctx.transfer, arrived = transfer, tuple(tensor.detach() for tensor in transfer.end())
-        ctx.floats = sum(tensor.is_floating_point() for tensor in arrived)
-        ctx.mark_non_differentiable(*arrived[ctx.floats :])
+        ctx.transfer, arrived = transfer, transfer.end()
+        ctx.set_materialize_grads(False)
+        ctx.floats = [(each.shape, each.dtype, each.device) for each in arrived if each.is_floating_point()]
+        ctx.mark_non_differentiable(*arrived[len(ctx.floats) :])
         return arrived
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.transfer.begin(ctx.transfer.send_back(*grad_outputs[: ctx.floats]))
-        return None, grad_outputs[0].new_empty(0)
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[None, None]:
+        # The other ranks wait for every gradient, also for one that nothing here has made.
+        gradients = [
+            torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
+            for gradient, (shape, dtype, device) in zip(grad_outputs, ctx.floats, strict=False)
+        ]
+        ctx.transfer.begin(ctx.transfer.send_back(*gradients))
+        return None, None

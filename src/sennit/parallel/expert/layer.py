@@ -17,7 +17,9 @@ from sennit.core.replay import is_replaying, remembered
 from sennit.core.torch_private import children_of, is_in_backward
 from sennit.core.world import Group
 from sennit.errors import ModelError
+from sennit.kernels.dispatch.rows import Rows
 from sennit.kernels.experts.main_grad import MainGrad, Postponed
+from sennit.kernels.table import Kernel
 from sennit.model.dense_experts import has_row_for_each_choice, route_dense_experts
 from sennit.model.patches import Patch, is_patched, replace_forward
 from sennit.model.structure import count_experts, find_experts
@@ -29,6 +31,16 @@ from sennit.parallel.expert.stacks import Stacked
 
 Block = TypeVar("Block", bound=nn.Module)
 ALONE = Group()
+HALVES_FROM_IF_FROZEN = 256
+"""The rows for an expert from each half of the tokens, below which a GPU does not take the halves apart.
+
+Each half reads all weights. With fewer rows than this, reading them takes an H100 longer than multiplying by them.
+"""
+HALVES_FROM_IF_TRAINED = 768
+"""Each half also adds to the fp32 sum of the weights' gradients, which moves four times the bytes.
+
+Where that sum is a pass of its own, no arithmetic hides it, and it takes four times as many rows again to pay.
+"""
 
 
 class ShardedExperts:
@@ -46,6 +58,7 @@ class ShardedExperts:
         """During a pass, [tokens]: false for padding that the loss cannot depend on. That goes to no expert."""
         self.backward_reads_output = True
         """If not, the block's second run under activation checkpointing needs no down projection and no combine."""
+        self.dispatch_kernel: Kernel | None = None
         replace_forward(module, Patch.SHARDING, self)
 
     @staticmethod
@@ -59,14 +72,15 @@ class ShardedExperts:
         return self.placement.held[self.group.index]
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        hidden = hidden_states.reshape(-1, hidden_states.shape[-1])  # [tokens, hidden]
-        index = top_k_index.reshape(-1, top_k_index.shape[-1]).long()  # [tokens, k]
+        hidden = hidden_states.flatten(0, -2)  # [tokens, hidden]
+        index = top_k_index.flatten(0, -2).long()  # [tokens, k]
         is_needed = remembered(lambda: self.is_needed)
         if is_needed is not None and len(is_needed) == len(index):
             index = index.masked_fill(~is_needed[:, None], self.placement.experts)
         if has_row_for_each_choice(self.module):
             index, top_k_weights = index.T.reshape(-1, 1), top_k_weights.T
-        weights, lengths = top_k_weights.reshape(index.shape), even_lengths(len(index), self.tensor.size)
+        weights = top_k_weights if top_k_weights.shape == index.shape else top_k_weights.reshape(index.shape)
+        lengths = even_lengths(len(index), self.tensor.size)
         needs_output = self.backward_reads_output or not is_replaying()
         if self.tensor.size > 1:
             hidden, weights, index = (scatter_to(self.tensor, rows, 0) for rows in (hidden, weights, index))
@@ -85,32 +99,51 @@ class ShardedExperts:
         return output.to(hidden_states.dtype)
 
     def _run_everywhere(self, hidden: Tensor, index: Tensor, weights: Tensor, needs_output: bool) -> Tensor:
-        """Half of this rank's experts work on the tokens that stay during the dispatch, and half during the combine."""
-        dispatcher = remembered(lambda: Dispatcher.plan(index, self.placement, self.group, self._keeps_own(hidden)))
+        """The experts work while the all-to-alls are under way, in one of two manners.
+
+        On a GPU the tokens go in two halves, and one half travels while the other is computed. On a CPU the tokens
+        that stay are not sent: half of the experts take them during the dispatch, and half during the combine.
+        """
+        dispatchers = remembered(lambda: self._plan(hidden, index))
 
         def run_staying(second_half: bool) -> list[Tensor]:
-            if (slots := dispatcher.staying) is None:
+            if (slots := dispatchers[0].staying) is None:
                 return []
             slots = slots.masked_fill((slots >= len(self.held) // 2) != second_half, self.placement.experts)
             return [self._run_here(hidden, slots, weights, None, needs_output)]
 
         postponed = Postponed(self._main_grads_to_postpone(hidden))
-        arriving = dispatcher.dispatch(hidden, weights, meanwhile=postponed.run)
+        lengths = [dispatcher.itinerary.tokens for dispatcher in dispatchers]
+        parts = zip(hidden.split(lengths), weights.split(lengths), strict=True) if lengths[1:] else [(hidden, weights)]
+        arrivals = [
+            dispatcher.dispatch(*part, meanwhile=postponed.run)
+            for dispatcher, part in zip(dispatchers, parts, strict=True)
+        ]
         own = run_staying(False)
-        arrived, arrived_weights, slots = arriving()
-        results = self._run_here(arrived, slots.long(), arrived_weights, dispatcher.routed, needs_output)
-        if arrived.requires_grad and postponed.main_grads:
-            results.register_hook(postponed.begin)
-        # A checkpoint stops its second run at the last tensor that backward needs. No exchange may then be under way.
-        returning = None if is_in_backward() else dispatcher.combine(results)
+        results, returns = [], []
+        for dispatcher, arrival in zip(dispatchers, arrivals, strict=True):
+            arrived, arrived_weights, slots = arrival()
+            results.append(self._run_here(arrived, slots, arrived_weights, dispatcher.routed, needs_output))
+            if arrived.requires_grad and postponed.main_grads:
+                results[-1].register_hook(postponed.begin)
+            # A checkpoint stops its second run at the last tensor that backward needs. No exchange may then be under way.
+            if not is_in_backward():
+                returns.append(dispatcher.combine(results[-1]))
         own += run_staying(True)
         if not needs_output:
-            return results
-        (output,) = (returning or dispatcher.combine(results))()
+            return results[0]
+        returns = returns or list(map(Dispatcher.combine, dispatchers, results))
+        outputs = [wait()[0] for wait in returns]
+        output = torch.cat(outputs) if outputs[1:] else outputs[0]
         return output + (own[0] + own[1]) if own else output
 
-    def _keeps_own(self, hidden: Tensor) -> bool:
-        return False
+    def _plan(self, hidden: Tensor, index: Tensor) -> list[Dispatcher]:
+        rows = self.dispatch_kernel.implementation if self.dispatch_kernel else Rows()
+        return Dispatcher.plan(index, self.placement, self.group, rows, **self._overlap(hidden))
+
+    def _overlap(self, hidden: Tensor) -> dict[str, Any]:
+        """Keywords for `Dispatcher.plan`."""
+        return {}
 
     def _main_grads_to_postpone(self, hidden: Tensor) -> list[MainGrad]:
         return []
@@ -126,9 +159,14 @@ class ShardedStacks(ShardedExperts):
         super().__init__(module, group, tensor)
         self.stacked = Stacked(module)
 
-    def _keeps_own(self, hidden: Tensor) -> bool:
-        # The CPU takes one expert at a time anyway. On a GPU each further call passes over all weight gradients.
-        return hidden.is_cpu and self.stacked.can_run_in_parts()
+    def _overlap(self, hidden: Tensor) -> dict[str, Any]:
+        if not self.stacked.can_run_in_parts():
+            return {}
+        if hidden.is_cpu:
+            return {"keeps_own": True}
+        if not self.stacked.main_grads:
+            return {"halves_from": HALVES_FROM_IF_FROZEN}
+        return {"halves_from": HALVES_FROM_IF_TRAINED * (1 if self.stacked.adds_gradients_in_gemm else 4)}
 
     def _main_grads_to_postpone(self, hidden: Tensor) -> list[MainGrad]:
         # On the CPU an expert's rows would have left the cache by then.
@@ -151,7 +189,7 @@ class ShardedList(ShardedExperts):
     ) -> Tensor:
         # Dropout here draws other amounts on each rank, and TP ranks must go on from the same generator state.
         with seeded(int(torch.randint(2**31, ())) + self.group.index + self.tensor.index, hidden.device):
-            output = run_modules(self.members, hidden, slots, weights)
+            output = run_modules(self.members, hidden, slots.long(), weights)
         # A rank with no expert still has to join the exchange in backward.
         return output.requires_grad_() if self._is_trainable and torch.is_grad_enabled() else output
 

@@ -57,11 +57,10 @@ class Placement:
             held.append([expert if best_ranks[expert] == rank else next(arrivals) for expert in experts])
         return Placement(held)
 
-    def locate(self, top_k_index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The rank and the slot of each choice. A choice past the last expert gets a rank and a slot past the last."""
+    def locate(self, top_k_index: torch.Tensor) -> torch.Tensor:
+        """Each choice's rank and slot: [..., 2]. A choice past the last expert gets a rank and a slot past the last."""
         self._table = self._table.to(top_k_index.device, non_blocking=True)
-        homes = self._table[top_k_index.clamp(max=self.experts)]
-        return homes[..., 0], homes[..., 1]
+        return self._table[top_k_index.clamp(max=self.experts)]
 
 
 def _swap_from_busiest(tokens: np.ndarray, ranks: np.ndarray, totals: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ from sennit.core.layout import Layout
 from sennit.core.region import Region
 from sennit.core.weights import Weight
 from sennit.core.world import Group, World
-from sennit.kernels.lean_adamw import SplitMaster
+from sennit.kernels.lean_adamw.step import SplitMaster
 from sennit.parallel.expert.apply import ExpertParallel
 from sennit.parallel.expert.layer import ShardedExperts
 from sennit.parallel.expert.placement import Counts, Placement, add_counts

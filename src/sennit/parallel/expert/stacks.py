@@ -1,17 +1,21 @@
 """What the kernel needs to know of a module of stacked experts, and whether it can stand in for that module."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from sennit.core.weights import Weight
 from sennit.errors import ModelError
 from sennit.kernels.experts.activation import recognise
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
+from sennit.kernels.experts.operation import Experts
 from sennit.kernels.packing import Packing
+from sennit.kernels.table import Kernel, KernelTable
 from sennit.model.adapted import factor_names, factors
 from sennit.model.dense_experts import has_row_for_each_choice
 
@@ -30,7 +34,7 @@ class Stacked:
         self.names = self.kernel_names + (own if self._has_norm else updates)
         """All weights that have a row for each expert."""
         self.main_grads: dict[str, MainGrad] = {}
-        self.kernels = "torch"
+        self._kernel: Kernel | None = None
         self.packings: tuple[Packing | None, ...] = ()
         rows = module.down_proj.shape[:1]
         for name, parameter in module.named_parameters():
@@ -40,7 +44,38 @@ class Stacked:
                     "Move it out of the experts, or use sennit.moe.MoE with your own expert module."
                 )
         width = getattr(module, up).shape[2 if module.is_transposed else 1]
-        self._activation = recognise(module._apply_gate if module.has_gate else module.act_fn, width)
+        self._activation = recognise(module._apply_gate if module.has_gate else module.act_fn, width, module)
+
+    def join_table(
+        self, kernels: KernelTable, stacks: Mapping[str, Weight], dtype: torch.dtype, ranks: int, k: int
+    ) -> Experts:
+        """From now on the table's kernel runs these experts. `stacks` are the records of `names`."""
+        module = self._module
+        up, down = (stacks[name] for name in self.kernel_names[:2])
+        self.packings = up.packing, down.packing
+        experts, first, hidden = up.shape
+        first, hidden = (hidden, first) if module.is_transposed else (first, hidden)
+        low_ranks = [stacks.get(factor_names(name)[0]) for name in self.kernel_names[:2]]
+        operation = Experts(
+            torch.float32 if up.keep_in_fp32 else dtype,
+            experts=-(-experts // ranks),
+            hidden=hidden,
+            first=first,
+            width=down.shape[1 if module.is_transposed else 2],
+            k=1 if self._has_norm else k,
+            gate=self._activation.gate,
+            trains=up.trainable or down.trainable,
+            transposed=module.is_transposed,
+            biased=module.has_bias,
+            ranks=tuple(a.shape[1] if a else 0 for a in low_ranks) if any(low_ranks) else (),
+            packings=self.packings if any(self.packings) else (),
+        )
+        self._kernel = kernels.kernel_for(operation)
+        return operation
+
+    @property
+    def adds_gradients_in_gemm(self) -> bool:
+        return self._kernel is not None and Experts.adds_gradients_in_gemm(self._kernel.candidate)
 
     def can_run_in_parts(self) -> bool:
         """Each call unpacks a packed stack, and makes a whole gradient for one that has no main gradient to add to."""
@@ -67,14 +102,21 @@ class Stacked:
             tensors[f"{field}_a"], tensors[f"{field}_b"] = a, b
         stacks = Stacks(**tensors)
         main_grads = tuple(map(self.main_grads.get, self.kernel_names))
-        settings = main_grads, self.kernels, needs_output or self._has_norm
-        spec = ExpertsSpec(self._activation, self._module.is_transposed, *settings, packings=self.packings)
+        spec = ExpertsSpec(
+            self._activation,
+            self._module.is_transposed,
+            main_grads,
+            needs_output or self._has_norm,
+            packings=self.packings,
+            dtype=self._kernel.operation.dtype if self._kernel and any(self.packings) else None,
+        )
+        run = self._kernel.implementation if self._kernel else fused_experts
         if not self._has_norm:
-            return fused_experts(hidden, slots, top_k_weights, stacks, spec, routed)
+            return run(hidden, slots, top_k_weights, stacks, spec, routed)
         # The norm needs each expert's output alone, so each choice goes through the kernel as a token of its own.
-        routes = Routes.sort(slots, len(stacks.up), int((slots < len(stacks.up)).sum()))
+        routes = Routes.sort(slots.long(), len(stacks.up), int((slots < len(stacks.up)).sum()))
         weights = top_k_weights.flatten()[routes.slots, None]
-        rows = fused_experts(hidden[routes.tokens], routes.experts[:, None], torch.ones_like(weights), stacks, spec)
+        rows = run(hidden[routes.tokens], routes.experts[:, None], torch.ones_like(weights), stacks, spec, None)
         rows = self._module._apply_post_expert_norm(rows, routes.experts).float() * weights
         return torch.zeros_like(hidden, dtype=rows.dtype).index_add_(0, routes.tokens, rows).to(hidden.dtype)
 

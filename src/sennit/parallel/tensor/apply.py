@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from sennit.core.groups import Groups
 from sennit.core.world import Group, World
 from sennit.errors import ModelError
+from sennit.kernels.cross_entropy.operation import CrossEntropy
+from sennit.kernels.table import KernelTable
 from sennit.model.blueprint import Blueprint
 from sennit.model.patches import Patch, replace_forward
 from sennit.parallel.tensor.logits import lazy_logits
@@ -23,7 +26,9 @@ log = logging.getLogger("sennit")
 
 
 class TensorParallel:
-    def __init__(self, plan: TensorPlan, blueprint: Blueprint, groups: Groups, world: World) -> None:
+    def __init__(
+        self, plan: TensorPlan, blueprint: Blueprint, groups: Groups, world: World, kernels: KernelTable
+    ) -> None:
         group, self._is_fusing = groups.along("tp"), False
         if group.size > 1:
             decided = plan.splits.slices, plan.splits.partial
@@ -41,6 +46,8 @@ class TensorParallel:
             if isinstance(module, nn.Embedding):
                 split_lookups(module, split)
             else:
+                held, has_bias = -(-split.total // split.group.size), getattr(module, "bias", None) is not None
+                split = replace(split, kernel=kernels.kernel_for(CrossEntropy(blueprint.dtype, held, has_bias)))
                 replace_forward(module, Patch.SHARDING, partial(self._head, module, split, module not in in_blocks))
         for pairing, module_split in plan.splits.split.items():
             module_split.install(blueprint.model.get_submodule(pairing.root), group)

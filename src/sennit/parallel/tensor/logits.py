@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sennit.core.torch_private import tree_map_only, without_subclass_overrides, wrapper_subclass
-from sennit.kernels.loss import LogitTransform, labelled_rows, take_rows
+from sennit.kernels.cross_entropy.softmax import LogitTransform
+from sennit.kernels.cross_entropy.summed import labelled_rows, take_rows
 from sennit.parallel.tensor.vocabulary import VocabParallel
 
 PROPERTIES = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad")}

@@ -1,7 +1,7 @@
 """A vocabulary-parallel embedding and head: each TP rank holds one vocabulary shard."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from sennit.core.collectives import copy_to, gather_from, reduce_from
 from sennit.core.world import Group
-from sennit.kernels.loss import LogitTransform, VocabShard, summed_cross_entropy
+from sennit.kernels.cross_entropy.softmax import LogitTransform, Softmax
+from sennit.kernels.cross_entropy.summed import VocabShard, summed_cross_entropy
+from sennit.kernels.table import Kernel
 from sennit.model.patches import Forward, Patch, wrap_forward
 
 
@@ -21,13 +23,16 @@ class VocabParallel:
 
     total: int
     group: Group
+    kernel: Kernel | None = field(default=None, compare=False)
+    """For a head's softmax."""
 
     def run_of(self, index: int) -> range:
         return range(self.total * index // self.group.size, self.total * (index + 1) // self.group.size)
 
     @property
     def vocab_shard(self) -> VocabShard:
-        return VocabShard(self.run_of(self.group.index), self.total, self.group.all_gather)
+        softmax = self.kernel.implementation if self.kernel else Softmax
+        return VocabShard(self.run_of(self.group.index), self.total, self.group.all_gather, softmax)
 
     def embed(self, ids: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
         held = self.vocab_shard.held

@@ -10,7 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from sennit.core.host_link import HostLink
-from sennit.core.torch_private import pass_on_plain_arguments, reduce_unused_weights_as_zeros, remove_state_dict_hooks
+from sennit.core.torch_private import (
+    gather_uncast,
+    pass_on_plain_arguments,
+    reduce_unused_weights_as_zeros,
+    remove_state_dict_hooks,
+)
 from sennit.core.weights import Weight, weights_in
 from sennit.core.world import Group, World
 from sennit.parallel.zero.gloo import GatherByBroadcasts, PendingSums, SumByExchange
@@ -97,7 +102,7 @@ class Storage:
     def _shard(self, module: nn.Module, weights: list[Weight], group: Group) -> None:
         # Only this unit is ever whole, and only until FSDP has cut it.
         for weight in weights:
-            shape = stored_shape(weight, weight.gathered_shape or torch.Size(), self._dtype)
+            shape = stored_shape(weight, weight.gathered_shape or torch.Size())
             weight.install(torch.empty(shape, dtype=master_dtype(weight, self._dtype), device=self._device))
         is_on_host = "optimizer" in self._plan.offload
         fully_shard(
@@ -114,6 +119,7 @@ class Storage:
         unit.set_force_sum_reduction_for_comms(True)
         reduce_unused_weights_as_zeros(unit, self._plan.reduces_every_backward)
         pass_on_plain_arguments(unit)
+        gather_uncast(unit, [weight.installed for weight in weights if weight.packing])
         self._units.append(unit)
         self._last_group = group
         stores = [ShardedStore(weight) for weight in weights]

@@ -7,7 +7,7 @@ import torch
 
 from sennit.core.groups import Groups
 from sennit.core.layout import even_share
-from sennit.core.weights import Weight
+from sennit.core.weights import QUANTIZED_BYTES, Weight
 from sennit.core.world import Group
 
 
@@ -74,16 +74,16 @@ class ZeroPlan:
 def master_dtype(weight: Weight, dtype: torch.dtype) -> torch.dtype:
     """Master weights are fp32. A frozen weight that came in `dtype`, the type of a pass, gains nothing from that."""
     if weight.packing:
-        return dtype  # Its bytes go under that type, so that nothing rounds them on their way to a pass.
+        return QUANTIZED_BYTES
     if not weight.dtype.is_floating_point:
         return weight.dtype
     is_exact = weight.is_parameter and not weight.trainable and weight.dtype == dtype
     return dtype if is_exact and not weight.keep_in_fp32 else torch.float32
 
 
-def stored_shape(weight: Weight, shape: torch.Size, dtype: torch.dtype) -> torch.Size:
+def stored_shape(weight: Weight, shape: torch.Size) -> torch.Size:
     """Of the tensor that holds a part of this `shape`."""
-    return torch.Size([shape[0], weight.packing.nbytes // dtype.itemsize]) if weight.packing else shape
+    return torch.Size([shape[0], weight.packing.nbytes // QUANTIZED_BYTES.itemsize]) if weight.packing else shape
 
 
 def is_split(weight: Weight, dtype: torch.dtype) -> bool:
@@ -94,7 +94,7 @@ def is_split(weight: Weight, dtype: torch.dtype) -> bool:
 
 def host_bytes(weight: Weight, dtype: torch.dtype) -> int:
     """What offload keeps of it on the host, with AdamW's moments or `LeanAdamW`'s."""
-    size, master = stored_shape(weight, weight.region.shape, dtype).numel(), master_dtype(weight, dtype)
-    copy = dtype.itemsize * (weight.is_paged and master != dtype)
+    size, master = stored_shape(weight, weight.region.shape).numel(), master_dtype(weight, dtype)
+    copy = dtype.itemsize * (weight.is_paged and master != weight.type_in_pass(dtype, master))
     state = weight.trainable * (8 if weight.may_split else 12)
     return size * (master.itemsize + copy + state) * (weight.is_on_host and weight.held)

@@ -8,7 +8,7 @@ from torch import nn
 from sennit.core.host_link import Copy, HostLink
 from sennit.core.weights import Weight
 from sennit.kernels.experts.main_grad import MainGrad
-from sennit.kernels.lean_adamw import SplitMaster
+from sennit.kernels.lean_adamw.step import SplitMaster
 from sennit.kernels.packing import PackedStack
 from sennit.parallel.zero.plan import is_split, master_dtype, stored_shape
 
@@ -21,7 +21,7 @@ class LocalStore:
         self.weight, self._used = weight, False
         self.main_grad: MainGrad | None = None
         stored = master_dtype(weight, dtype)
-        self._shape, self._seen = stored_shape(weight, weight.region.shape, dtype), weight.type_in_pass(dtype, stored)
+        self._shape, self._seen = stored_shape(weight, weight.region.shape), weight.type_in_pass(dtype, stored)
         self._allocate(device, stored, dtype)
         if weight.trainable:
             weight.installed.register_post_accumulate_grad_hook(self._note_gradient)

@@ -87,7 +87,9 @@ class Updater:
         )
         if divisor != 1 and gradients and is_fused_adam:
             # The fused step divides as it reads, which saves a pass over all gradients.
-            optimizer.grad_scale = torch.full((), divisor, device=next(iter(gradients)).device)
+            # It copies the scale to each gradient's device without waiting, which is safe only from the host.
+            device = min((gradient.device for gradient in gradients.values()), key=lambda each: each.type != "cpu")
+            optimizer.grad_scale = torch.full((), divisor, device=device)
         elif divisor != 1 and gradients:
             foreach_div_(list(gradients.values()), divisor)
         self.is_stepping = True

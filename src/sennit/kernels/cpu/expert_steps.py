@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sennit.kernels import native
+from sennit.kernels.cpu import native
 from sennit.kernels.experts.activation import Activation, GatedSilu
 from sennit.kernels.experts.steps import Steps
 

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sennit.core.cache_folder import cache_folder
+
 log = logging.getLogger("sennit")
 FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC")
 TYPES = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
@@ -31,7 +33,7 @@ def library(dtype: torch.dtype, name: str = "native") -> Any:
     # A home folder may be shared by machines with other processors.
     digest = hashlib.sha256(repr((source.read_bytes(), command, sorted(capabilities.items()))).encode()).hexdigest()
     try:
-        built = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sennit", f"native-{digest[:16]}.so")
+        built = cache_folder() / f"native-{digest[:16]}.so"
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=built.parent) as draft:

@@ -14,7 +14,7 @@ import reference
 from families import ragged_batch, tiny_model
 from harness import on_ranks
 from kernel_cases import make_case, run_case
-from sennit.kernels import products
+from sennit.kernels.cpu import matmul as products
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.reference import reference_experts
 from sennit.model.linear import tune_linear_layers

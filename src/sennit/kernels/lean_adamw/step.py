@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sennit.core.region import Box
-from sennit.kernels import native
+from sennit.kernels.cpu import native
 
 CHUNK_ELEMENTS = 2**23
 """Bounds the temporary tensors of a step that is made of PyTorch's operators."""

@@ -8,28 +8,11 @@ import torch
 from torch import Tensor
 
 from sennit.core.torch_private import backward_keeps_graph
-from sennit.kernels.products import add_product, multiply
+from sennit.kernels.cpu.matmul import add_product, multiply
+from sennit.kernels.cross_entropy.softmax import LogitTransform, Softmax
 
-SLAB = 8192  # Rows of a low-precision weight gradient that exist at once, before they are added in fp32.
-
-
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to its logits: `scale * x`, or with a cap, `cap * tanh(scale * x)`."""
-
-    scale: float = 1.0
-    softcap: float | None = None
-
-    def times(self, factor: float) -> "LogitTransform":
-        return (
-            LogitTransform(self.scale * factor)
-            if self.softcap is None
-            else LogitTransform(self.scale, self.softcap * factor)
-        )
-
-    @property
-    def slope_at_zero(self) -> float:
-        return self.scale if self.softcap is None else self.scale * self.softcap
+SLAB = 8192
+"""Rows of a low-precision weight gradient that exist at once, before they are added in fp32."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +23,12 @@ class VocabShard:
     total: int
     all_gather: Callable[[Tensor], Tensor] = lambda tensor: tensor[None]
     """Gives a tensor as the holder of each part has it: [parts, *shape]."""
+    softmax: type[Softmax] = Softmax
+    """The kernels that work on this part's logits."""
+
+    def chunks(self, tokens: int, width: int) -> list[slice]:
+        length = chunk_length(self.total, width) * self.softmax.chunk_factor
+        return [slice(start, start + length) for start in range(0, tokens, length)]
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row, and whether another part has it. An id that no part has stays out of range, and so fails."""
@@ -98,26 +87,18 @@ class FusedLoss(torch.autograd.Function):
         wanted = [with_gradients and needed for needed in ctx.needs_input_grad[:3]]
         sums = GradientSums(hidden, weight, wanted) if any(wanted) else None
         rows, elsewhere = vocab_shard.locate(labels.masked_fill(~counted, 0)[:, None])  # [tokens, 1]
-        length = chunk_length(vocab_shard.total, hidden.shape[1])
         losses = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
-        for start in range(0, len(hidden), length):
-            chunk = slice(start, start + length)
-            product = multiply(hidden[chunk], weight.T)
-            logits, slope = transformed(product.float(), bias, transform)  # [chunk, held words]
-            top = logits.amax(dim=1, keepdim=True)
-            right = logits.gather(1, rows[chunk]).masked_fill_(elsewhere[chunk], 0)
-            powers = logits.sub_(top).exp_()
-            tops, masses, rights = vocab_shard.all_gather(
-                torch.stack([top, powers.sum(dim=1, keepdim=True), right])
-            ).unbind(1)
+        for chunk in vocab_shard.chunks(*hidden.shape):
+            softmax = vocab_shard.softmax(multiply(hidden[chunk], weight.T), bias, transform)
+            right = softmax.label_logits(rows[chunk]).masked_fill_(elsewhere[chunk], 0)
+            tops, masses, rights = vocab_shard.all_gather(torch.stack([*softmax.statistics(), right])).unbind(1)
             highest = tops.amax(dim=0)
             mass = (masses * (tops - highest).exp()).sum(dim=0)
             losses[chunk] = highest - rights.sum(dim=0) + mass.log()
             if sums is not None:
                 lift = counted[chunk, None] * sums.lift
-                errors = powers.mul_((top - highest).exp() / mass * lift)
-                errors.scatter_add_(1, rows[chunk], -lift * ~elsewhere[chunk])
-                sums.add(chunk, errors if slope is None else errors.mul_(slope), product)
+                errors = softmax.errors(highest, mass, lift, rows[chunk], lift * ~elsewhere[chunk])
+                sums.add(chunk, errors, softmax.product)
         if sums is not None:
             ctx.save_for_backward(transform.slope_at_zero / sums.lift, sums.of_hidden, sums.of_weight, sums.of_bias)
             ctx.dtype = hidden.dtype
@@ -127,22 +108,16 @@ class FusedLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         factor, *sums = ctx.saved_tensors
-        # A copy would be as large as the weight. But a zero-bubble schedule keeps the graph, and comes here twice.
-        times = Tensor.mul if backward_keeps_graph() else Tensor.mul_
-        gradients = [None if total is None else times(total, upstream * factor).to(ctx.dtype) for total in sums]
+        gradients = [None if total is None else scaled(total, upstream * factor, ctx.dtype) for total in sums]
         return *gradients, None, None, None, None, None
 
 
-def transformed(logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
-    """Works in place. Also gives the slope of the tanh, if there is one."""
-    if bias is not None:
-        logits.add_(bias)
-    if transform.scale != 1:
-        logits.mul_(transform.scale)
-    if transform.softcap is None:
-        return logits, None
-    slope = logits.tanh_().square().neg_().add_(1)
-    return logits.mul_(transform.softcap), slope
+def scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`total * factor` in `dtype`. It may use up `total`, since an fp32 copy would be as large as the weight."""
+    if total.is_cuda and total.dtype != dtype:
+        return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+    # A zero-bubble schedule keeps the graph, and comes here twice.
+    return (total * factor if backward_keeps_graph() else total.mul_(factor)).to(dtype)
 
 
 class GradientSums:
@@ -164,11 +139,11 @@ class GradientSums:
             self.lift = 2**14 / _power_of_two_above(torch.stack(weight.aminmax()).abs().max())
 
     def add(self, chunk: slice, errors: Tensor, scratch: Tensor) -> None:
-        """`errors` is [chunk, held words] in fp32. `scratch` has that shape in the weight's type."""
+        """`errors` is [chunk, held vocabulary]. `scratch` has that shape in the weight's type."""
         hidden = self._hidden[chunk]
         if self.of_bias is not None:
-            self.of_bias += errors.sum(dim=0)
-        errors = scratch.copy_(errors)
+            self.of_bias += errors.sum(dim=0, dtype=torch.float32)
+        errors = errors if errors.dtype == scratch.dtype else scratch.copy_(errors)
         if self.of_hidden is not None:
             self.of_hidden[chunk] = multiply(errors, self._weight)
         if self.of_weight is None:

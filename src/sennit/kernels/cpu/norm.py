@@ -1,19 +1,15 @@
 """RMS normalisation in one pass forward and one backward, where a stock module takes about twenty."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sennit.kernels import native
+from sennit.kernels.cpu import native
+from sennit.kernels.norm.reference import differentiable_gradients
 
 RUN = 128
 """Rows whose terms of the weight's gradient are added one after another. Longer runs would lose digits."""
-
-
-def reference_rms_norm(input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return input * torch.rsqrt(input.square().mean(-1, keepdim=True) + epsilon) * weight
 
 
 class NativeRMSNorm(torch.autograd.Function):
@@ -33,9 +29,7 @@ class NativeRMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, scales = ctx.saved_tensors
         if torch.is_grad_enabled():
-            # A model that differentiates its own gradients needs operators that autograd knows.
-            _, pullback = torch.func.vjp(partial(reference_rms_norm, epsilon=ctx.epsilon), input.float(), weight)[:2]
-            return *pullback(grad_output.float()), None
+            return *differentiable_gradients(input, weight, ctx.epsilon, 0.0, grad_output), None
         grad_input, by_run = input.new_empty(input.shape), weight.new_zeros(-(-len(scales) // RUN), len(weight))
         read = (each.contiguous() for each in (input, weight, scales, grad_output))
         native.call("rms_norm_backward", input.dtype, len(scales), len(weight), RUN, *read, grad_input, by_run)

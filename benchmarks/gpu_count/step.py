@@ -1,0 +1,136 @@
+"""Counts one step of a case, on the stand-in GPU, with the other ranks faked."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import transformers
+import triton
+from hollow import Hollow
+from ledger import Ledger
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import sennit
+from sennit.kernels.packing import Packing
+from sennit.model import blueprint
+from sennit.model.lora import add_lora
+from sennit.model.quantizing import packing_like
+from sennit.objective.preference import PreferenceLoss, count_pairs
+from sennit.optim import LeanAdamW, Muon
+from sennit.optim.muon import hidden_matrices
+from stand_in import StandIn
+
+LAYERS, LENGTH, ROWS_FOR_A_RANK = 48, 4096, 4
+SHIPPED = {
+    "mxfp4": Packing("mxfp4", 0, 0, block=32, scale_type="float8_e8m0fnu"),
+    "int4": Packing("int4", 0, 0, block=32, scale_type="bfloat16"),
+    "fp8": Packing("fp8", 0, 0, block=128),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    options: dict = field(default_factory=dict)
+    ranks: int = 1
+    lora_rank: int | None = None
+    optimizer: str = "adamw"
+    ships_in: str | None = None
+    dpo: bool = False
+    capability: tuple[int, int] = (9, 0)
+    target: int | None = None
+
+    def but(self, target: int | None = None, **options) -> "Case":
+        return replace(self, target=target, options=self.options | options)
+
+    def keywords(self) -> dict:
+        return {"precision": "bf16", "micro_batch": 1, "clip": 1.0, "kernels": "triton"} | self.options
+
+
+def config(layers: int) -> transformers.Qwen3MoeConfig:
+    """Qwen3-30B-A3B's."""
+    return transformers.Qwen3MoeConfig(
+        num_hidden_layers=layers,
+        vocab_size=151_936,
+        hidden_size=2048,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+        max_position_embeddings=40_960,
+        tie_word_embeddings=False,
+    )
+
+
+def count(case: Case, layers: int) -> dict:
+    """Of the second step, since the first makes the optimizer's state."""
+    if case.ranks > 1:
+        dist.init_process_group("fake", rank=0, world_size=case.ranks, store=FakeStore())
+    ids = torch.randint(1000, (ROWS_FOR_A_RANK * case.ranks, LENGTH))
+    batch = {"input_ids": ids, "labels": ids} | ({"reference_log_probs": torch.zeros(len(ids))} if case.dpo else {})
+    gpu = StandIn(case.capability)
+    ledgers = [Ledger(gpu, case.ranks)]
+    with ExitStack() as stack:
+        for owner, name, value in _patches(case, ledgers):
+            stack.enter_context(mock.patch.object(owner, name, value))
+        stack.enter_context(Hollow())
+        model = transformers.AutoModelForCausalLM.from_config(config(layers), dtype=torch.bfloat16)
+        model = (add_lora(model, case.lora_rank) if case.lora_rank else model).train()
+        losses = {"token_loss_fn": PreferenceLoss(0.1, "sigmoid"), "count_fn": count_pairs} if case.dpo else {}
+        stack.enter_context(gpu)
+        engine = sennit.parallelize(model, _optimizer(model, case.optimizer), **losses, **case.keywords())
+        engine.step(batch)
+        gpu.reset()
+        ledgers[0] = ledger = Ledger(gpu, case.ranks)
+        with ledger:
+            assert not engine.step(batch).skipped
+    totals = {"launches": ledger.launches, "waits": len(gpu.waits), "peak": gpu.peak_bytes}
+    return {"seconds": ledger.seconds, "calls": ledger.calls, "totals": totals}
+
+
+def _optimizer(model, name: str) -> torch.optim.Optimizer:
+    trained = [each for each in model.parameters() if each.requires_grad]
+    if name == "muon":
+        matrices = hidden_matrices(model)
+        return Muon(
+            [
+                {"params": [p for p in trained if (p in matrices) == is_one], "use_muon": is_one}
+                for is_one in (True, False)
+            ]
+        )
+    return (LeanAdamW if name == "lean-adamw" else torch.optim.AdamW)(trained)
+
+
+def _patches(case: Case, ledgers: list[Ledger]):
+    def launch(kernel, *args, grid, warmup, **kwargs):
+        ledgers[0].triton_launch(kernel, dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+
+    def all_to_all(*args, start=dist.all_to_all_single, **kwargs):
+        is_waited_for = start(*args, **kwargs) is None
+        work = ledgers[0].all_to_all()
+        return work.wait() if is_waited_for else work
+
+    def gather_objects(gathered, mine, group=None):
+        gathered[:] = [mine] * len(gathered)
+
+    def new_group(*args, backend=None, make=dist.new_group, **kwargs):
+        return make(*args, **kwargs)
+
+    def resize(storage, size, real=torch.UntypedStorage.resize_):
+        return storage if getattr(storage, "is_hollow", False) else real(storage, size)
+
+    yield triton.JITFunction, "run", launch
+    yield dist, "all_to_all_single", all_to_all
+    yield dist, "all_gather_object", gather_objects
+    yield dist, "new_group", new_group
+    yield torch.UntypedStorage, "resize_", resize
+    if case.ships_in:
+        choose, shipped = blueprint.choose_packings, partial(packing_like, SHIPPED[case.ships_in])
+        yield blueprint, "choose_packings", lambda model, weights, *_: choose(model, weights, None, shipped)
+        # The model has no files to read the codes from, and their values do not matter.
+        yield sennit.kernels.packing.PackedStack, "__setitem__", lambda *_: None

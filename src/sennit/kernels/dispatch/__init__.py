@@ -1,0 +1,1 @@
+"""The copies and sums around the all-to-all of an MoE layer."""

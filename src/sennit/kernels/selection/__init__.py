@@ -1,0 +1,1 @@
+"""Chooses a candidate for each operation, by trials on the GPU that will run it."""
