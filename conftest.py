@@ -25,6 +25,7 @@ def pytest_configure(config):
     if config.getoption("markexpr") != "gpu":
         # These tests start more ranks than a machine has GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)

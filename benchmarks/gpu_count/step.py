@@ -97,12 +97,8 @@ def _optimizer(model, name: str) -> torch.optim.Optimizer:
     trained = [each for each in model.parameters() if each.requires_grad]
     if name == "muon":
         matrices = hidden_matrices(model)
-        return Muon(
-            [
-                {"params": [p for p in trained if (p in matrices) == is_one], "use_muon": is_one}
-                for is_one in (True, False)
-            ]
-        )
+        others = [each for each in trained if each not in matrices]
+        return Muon([{"params": list(matrices)}, {"params": others, "use_muon": False}])
     return (LeanAdamW if name == "lean-adamw" else torch.optim.AdamW)(trained)
 
 

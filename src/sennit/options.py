@@ -45,7 +45,7 @@ class Options:
     compile: bool = False
     """Run the dense parts of each block through torch.compile."""
     kernels: Literal["auto", "torch", "triton"] = "auto"
-    """On a GPU: the fastest kernels that pass a trial there, PyTorch's operators alone, or all of Sennit's in Triton."""
+    """On a GPU: the fastest kernels that pass a trial there, PyTorch's operators alone, or Sennit's Triton kernels."""
     schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = "1f1b"
     """The order in which a pipeline runs its micro-batches."""
     cut: tuple[int, ...] | None = None

@@ -18,7 +18,7 @@ from families import BALANCED, awkward_batches, deep, ragged_batch, tiny_model
 from harness import on_ranks
 from parity import SCHEDULES, TOLERANCE, assert_parity, record, train_reference
 from runs import column, command, run_on_stand_in, write_inputs
-from sennit.kernels.experts import grouped
+from sennit.kernels.experts.grouped import GroupedBackend
 from sennit.model.host_checks import HostChecks
 from stand_in import StandIn
 
@@ -44,7 +44,8 @@ def test_bf16_with_replicas_of_experts_and_recomputation(zero):
 def train_with_moves(every):
     model = tiny_model("deepseek_v3", first_k_dense_replace=0)
     options = {"ep": 2, "precision": "bf16", "recompute": True, "balance": "bias", "rebalance_every": every}
-    with StandIn() as gpu, mock.patch.object(grouped, "backward", wraps=grouped.backward) as path:
+    spy = mock.patch.object(GroupedBackend, "backward", autospec=True, side_effect=GroupedBackend.backward)
+    with StandIn() as gpu, spy as path:
         engine = sennit.parallelize(model, reference.sgd(model), **options)
         before = [layer.placement for layer in engine._step.rebalancer._layers]
         steps = record(engine, [ragged_batch(4, 9)] * 2)

@@ -1,6 +1,7 @@
 """Work that the loss does not need is not done, and exchanges run beside the work that is. Results stay the same."""
 
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -16,12 +17,14 @@ from harness import on_ranks
 from installed_families import sample_config
 from parity import assert_parity, train_reference
 from sennit.core.weights import skeleton_of
+from sennit.kernels.cross_entropy.summed import FusedLoss
 from sennit.kernels.experts import looped
+from sennit.kernels.experts.grouped import GroupedBackend
 from sennit.kernels.experts.looped import OneAtATime
 from sennit.kernels.experts.main_grad import MainGrad
-from sennit.kernels.cross_entropy.summed import FusedLoss
 from sennit.model.activation_checkpointing import outputs_that_backward_never_reads
 from sennit.model.shrink import seeded_model, shrink
+from sennit.parallel.expert import layer
 from sennit.parallel.expert.dispatch import Dispatcher
 from stand_in import StandIn
 
@@ -130,7 +133,7 @@ def test_nothing_below_the_first_trainable_weight_gets_a_gradient():
     )
 
 
-def order_of_events(on_gpu):
+def order_of_events(on_gpu, halves_from=10**6):
     """Of one MoE layer: s for the start of an all-to-all, w for the wait, k for the kernel, g for a weight gradient."""
     model, events, all_to_all = tiny_model("mixtral", num_hidden_layers=1), [], dist.all_to_all_single
 
@@ -139,15 +142,16 @@ def order_of_events(on_gpu):
 
     def started(*args, **kwargs):
         work = all_to_all(*args, **kwargs)
-        if args[0].dtype != torch.uint8:
+        if work is None:
             return work
         events.append("s")
         return mock.Mock(wait=noting("w", work.wait))
 
+    kind = GroupedBackend if on_gpu else looped
     with (
-        StandIn()
-        if on_gpu
-        else mock.patch.multiple(looped, forward=noting("k", looped.forward), backward=noting("k", looped.backward)),
+        StandIn() if on_gpu else nullcontext(),
+        mock.patch.multiple(kind, forward=noting("k", kind.forward), backward=noting("k", kind.backward)),
+        mock.patch.object(layer, "HALVES_FROM_IF_TRAINED", halves_from),
         mock.patch.object(MainGrad, "add_all", noting("g", MainGrad.add_all)),
         mock.patch.object(dist, "all_to_all_single", started),
     ):
@@ -156,5 +160,10 @@ def order_of_events(on_gpu):
 
 
 def test_work_lies_between_the_start_of_an_all_to_all_and_the_wait_for_it():
-    assert on_ranks(order_of_events, 2, False) == ["skwkskw" * 2] * 2
-    assert on_ranks(order_of_events, 2, True) == ["swsw" + "swsggw"] * 2
+    """In backward the gradients of the hidden states and of the routing weights travel apart."""
+    assert on_ranks(order_of_events, 2, False) == ["skwkskw" + "skwksskww"] * 2
+    assert on_ranks(order_of_events, 2, True) == ["swksw" + "swkssggww"] * 2
+
+
+def test_on_a_gpu_one_half_of_many_tokens_travels_while_the_other_is_computed():
+    assert on_ranks(order_of_events, 2, True, 0) == ["sswkswksww" + "sswksswkssggggwwww"] * 2

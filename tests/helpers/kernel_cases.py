@@ -1,5 +1,8 @@
 """Random inputs for the expert kernel, and a way to run any path on them."""
 
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
@@ -27,6 +30,18 @@ def make_case(tokens, experts, k, kind="gated", transposed=False, biased=False, 
     choices = torch.randint(0, experts + strays, (tokens, k))
     tensors = [torch.randn(tokens, hidden), torch.rand(tokens, k), *stacks]
     return choices, tensors, ExpertsSpec(activation, transposed), torch.randn(tokens, hidden)
+
+
+@contextmanager
+def small_trials(rows=24):
+    """An operation's cases keep their widths, and have about this many rows."""
+    sizes = [f"{name}.operation.TRIAL_TOKENS" for name in ("experts", "dispatch", "norm", "rope")]
+    sizes += ["cross_entropy.operation.TRIAL_LOGITS", "lean_adamw.operation.TRIAL_ROWS"]
+    with ExitStack() as patches:
+        for size in sizes:
+            patches.enter_context(mock.patch(f"sennit.kernels.{size}", rows))
+        patches.enter_context(mock.patch("sennit.kernels.selection.trial.DIRTY_BYTES", 4))
+        yield
 
 
 def run_case(kernel, case, device="cpu", dtype=torch.float32):

@@ -7,12 +7,14 @@ that the host would wait for the device and the bytes on the device, and records
 It cannot show what only hardware does: CUDA's kernels, streams that race, the allocator's gaps, or NCCL itself.
 """
 
+import os
 import sys
 import threading
 import time
 import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import partial, partialmethod
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -29,6 +31,7 @@ from torch.utils._pytree import tree_leaves
 
 from collective_order import Recorder
 from cuda_rms_norm import fused_rms_norm
+from kernel_cases import small_trials
 from sennit.kernels.selection import child, choice, worker
 from sennit.kernels.selection.trial import Verdict
 
@@ -54,12 +57,14 @@ class StandIn(TorchDispatchMode):
     """Enter it on each rank, before the engine is made."""
 
     def __init__(self, capability=(9, 0), memory=80 * 2**30, trials=False):
-        """With `trials`, kernels are tried in a child process that has a stand-in of its own. Otherwise none can start."""
+        """With `trials`, kernels are tried in a child process with a stand-in of its own. Otherwise none is tried."""
         super().__init__()
         self.capability, self.memory, self.trials = capability, memory, trials
         self.device = torch.device("cuda", dist.get_rank() if dist.is_initialized() else 0)
         self.waits = []
         """Each time that the host would have waited for the device: why, and in which line."""
+        self.launches = set()
+        """The names of the Triton kernels that have run, in the interpreter."""
         self.bytes = self.peak_bytes = 0
         self.collectives = Recorder()
         self._random_state = torch.Generator().manual_seed(0).get_state()
@@ -377,8 +382,22 @@ class StandIn(TorchDispatchMode):
             yield choice, "run_trials", lambda jobs, *_: [(job, Verdict("not tried")) for job in jobs]
             yield choice, "read_verdict", lambda *_: None
             yield choice.Selection, "_show", lambda *_: None
+        if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
+            from triton.runtime.interpreter import GridExecutor
+
+            yield GridExecutor, "__call__", partialmethod(_launch_in_interpreter, self, GridExecutor.__call__)
         yield F, "one_hot", unchecked_one_hot
         yield dist, "get_backend_config", lambda group=None: "cuda:nccl"
+
+
+def _launch_in_interpreter(kernel, gpu, launch, *args, **kwargs):
+    """The interpreter's own copies are no work of the program."""
+    for tensor in tree_leaves((args, kwargs)):
+        if isinstance(tensor, Tensor) and gpu.place(tensor) == HOST:
+            raise DeviceMix(f"{kernel.fn.__name__} got a tensor of shape {list(tensor.shape)} on the host.")
+    gpu.launches.add(kernel.fn.__name__)
+    with torch._C._DisableTorchDispatch():
+        return launch(kernel, *args, **kwargs)
 
 
 def _misbehave_as_cuda(name, args, kwargs, result):
@@ -387,9 +406,9 @@ def _misbehave_as_cuda(name, args, kwargs, result):
         if name in ("_foreach_copy_", "all_gather_copy_in"):
             # The multi-tensor copy goes through fp32, so every 16-bit NaN comes out as 0x7FFF.
             for target in args[0] if name == "_foreach_copy_" else result[:1]:
-                if target.dtype in (torch.bfloat16, torch.float16) and target.numel() < LARGEST_TO_SPOIL:
-                    if (is_nan := target.isnan()).any():
-                        target.view(torch.int16).masked_fill_(is_nan, 0x7FFF)
+                may_spoil = target.dtype in (torch.bfloat16, torch.float16) and target.numel() < LARGEST_TO_SPOIL
+                if may_spoil and (is_nan := target.isnan()).any():
+                    target.view(torch.int16).masked_fill_(is_nan, 0x7FFF)
         elif name == "_grouped_mm" and args[1].ndim == 2 and result.numel() < LARGEST_TO_SPOIL:
             # An empty group's result may stay unwritten.
             ends = args[2] if args[2:] else kwargs["offs"]
@@ -423,5 +442,5 @@ def _storage(tensor):
 
 
 if __name__ == "__main__":
-    with StandIn():
+    with StandIn(), small_trials():
         worker.main()

@@ -1,17 +1,13 @@
 """Checks of the Triton kernels that run alike in the interpreter and on a GPU."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from unittest import mock
 
 import pytest
 import torch
 
-from kernel_cases import make_case, run_case
+from kernel_cases import make_case, run_case, small_trials
 from reference import assert_equal_tensors
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.grouped import GroupedBackend
@@ -51,14 +47,6 @@ GEMM_LAYERS = LAYERS | {
     "no tokens": {"tokens": 0, "experts": 2, "k": 2},
 }
 """Triton's GEMMs also take what `grouped_mm` does not."""
-
-
-def fresh_process(**environment):
-    """For a fixture. Triton decides when it is imported whether it interprets."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, environment):
-            pool.submit(int).result()
-        yield lambda *call: pool.submit(*call).result(timeout=600)
 
 
 def backend_of(gemms, dtype):
@@ -136,9 +124,7 @@ def check_dequantize(packing, dtype, device):
 
 def check_operation(operation, source="triton", device="cpu", tokens=24):
     """The first candidate of a source on the operation's own cases, with fewer tokens and a tighter tolerance."""
-    module = __import__(type(operation).__module__, fromlist=["_"])
-    sizes = {name: tokens for name in ("TRIAL_TOKENS", "TRIAL_LOGITS", "TRIAL_ROWS") if hasattr(module, name)}
-    with mock.patch.multiple(module, **sizes):
+    with small_trials(tokens):
         cases = list(operation.cases(torch.device(device)))
     implementation = next(each for each in operation.candidates(H100) if each.source == source).load()
     tolerance = 0 if operation.is_exact else TOLERANCE[operation.dtype]

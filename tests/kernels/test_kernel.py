@@ -1,6 +1,7 @@
 """The fused expert kernel against plain autograd, and the arithmetic of placement."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,9 +12,10 @@ from hypothesis import strategies as st
 from kernel_cases import ACTIVATIONS, make_case, run_case
 from reference import assert_equal_tensors
 from sennit.core.region import Region
-from sennit.kernels.experts import grouped, looped
+from sennit.kernels.experts import looped
 from sennit.kernels.experts.activation import GatedSilu, recognise
 from sennit.kernels.experts.function import fused_experts
+from sennit.kernels.experts.grouped import GroupedBackend
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.experts.operands import Stacks
 from sennit.kernels.experts.reference import reference_experts
@@ -22,14 +24,14 @@ from sennit.parallel.expert.placement import Placement
 VARIANTS = (st.sampled_from(list(ACTIVATIONS)), st.booleans(), st.booleans())
 
 
-@pytest.mark.parametrize("path", ["looped", "grouped"])
-@given(st.integers(1, 30), st.integers(1, 6), st.integers(1, 3), *VARIANTS)
-def test_each_path_equals_plain_autograd(path, tokens, experts, k, kind, transposed, biased):
-    case = make_case(tokens, experts, k, kind, transposed, biased)
+@pytest.mark.parametrize("backend", [looped.LoopedBackend, GroupedBackend])
+@given(st.integers(1, 30), st.integers(1, 6), st.integers(1, 3), *VARIANTS, st.sampled_from([0, 0, 3]))
+def test_each_path_equals_plain_autograd(backend, tokens, experts, k, kind, transposed, biased, rank):
+    case = make_case(tokens, experts, k, kind, transposed, biased or bool(rank), rank=rank)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grouped, "supports", lambda *_: path == "grouped")
         patch.setattr(looped, "BLOCK_ROWS", 7)
-        assert_equal_tensors(run_case(fused_experts, case), run_case(reference_experts, case), 1e-5)
+        results = run_case(partial(fused_experts, backend=backend()), case)
+    assert_equal_tensors(results, run_case(reference_experts, case), 1e-5)
 
 
 def test_no_tokens_give_zero_gradients():
@@ -73,7 +75,7 @@ def test_a_clamped_gate_is_not_taken_for_the_plain_one():
 @given(st.integers(1, 40), st.integers(1, 12))
 def test_each_expert_has_one_home_and_ranks_differ_by_one_at_most(experts, ranks):
     placement = Placement.even(experts, ranks)
-    homes, slots = placement.locate(torch.arange(experts + 2))
+    homes, slots = placement.locate(torch.arange(experts + 2)).unbind(1)
     assert [placement.held[home][slot] for home, slot in zip(homes[:-2], slots[:-2], strict=True)] == [*range(experts)]
     assert homes[-2:].tolist() == [ranks, ranks]
     assert max(map(len, placement.held)) - min(map(len, placement.held)) <= 1

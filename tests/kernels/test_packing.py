@@ -14,20 +14,14 @@ from collective_order import replay
 from families import MOE, awkward_batches, deep, ragged_batch, tiny_model
 from harness import on_ranks
 from parity import SCHEDULES, TOLERANCE, train_engine, train_on_stand_in, train_reference
+from quantized_cases import adapted, rounded
 from sennit.core.layout import divisors
-from sennit.kernels.experts import grouped_products
-from sennit.kernels.packing import NF4, PackedStack, Packing
-from sennit.model.lora import add_lora
+from sennit.kernels.dequantize.stacks import with_bitsandbytes
+from sennit.kernels.experts import grouped_mm
+from sennit.kernels.experts.grouped import GroupedBackend
+from sennit.kernels.packing import PackedStack, Packing
 from shipped import write_release
-
-
-def rounded(matrix, format):
-    """From the formats' definitions."""
-    levels = torch.tensor(NF4)
-    blocks = [(block, block.abs().amax(-1, keepdim=True).clamp(min=1e-30)) for block in matrix.split(64, -1)]
-    if format == "int8":
-        return torch.cat([(block / (top / 127)).round() * (top / 127) for block, top in blocks], -1)
-    return torch.cat([levels[((block / top)[..., None] - levels).abs().argmin(-1)] * top for block, top in blocks], -1)
+from stand_in import StandIn
 
 
 @given(st.sampled_from(["nf4", "int8"]), st.integers(1, 5), st.sampled_from([1, 7, 64, 65, 128, 200]), st.booleans())
@@ -53,22 +47,9 @@ def test_nf4_is_bitsandbytes_format():
     packing, values = Packing("nf4", 8, 128), torch.randn(8, 128, generator=torch.Generator().manual_seed(0))
     (codes, scales), (theirs, state) = packing.pack(values), functional.quantize_4bit(values, quant_type="nf4")
     assert codes.flatten().equal(theirs.flatten()) and scales.flatten().equal(state.absmax)
-    with mock.patch.object(torch.Tensor, "is_cuda", True):
-        assert packing.unpack(codes, scales).equal(packing.reference_unpack(codes, scales))
-
-
-def adapted(make_model, format=None):
-    """With a `format`, the experts have the values that packing leaves."""
-    model = make_model()
-    for module in (module for module in model.modules() if hasattr(module, "has_gate") and format):
-        for stack in (module.gate_up_proj.data, module.down_proj.data):
-            stack = stack.mT if module.is_transposed else stack
-            stack.copy_(rounded(stack, format))
-    model = add_lora(model, 8)
-    for name, parameter in sorted(model.named_parameters()):
-        if "lora_B" in name:
-            parameter.data.normal_(std=0.05, generator=torch.Generator().manual_seed(0))
-    return model
+    stack = PackedStack(torch.empty(2, packing.nbytes, dtype=torch.uint8), packing)
+    stack[(slice(2),)] = torch.stack([values, -2 * values])
+    assert with_bitsandbytes(stack).equal(stack[:])
 
 
 @st.composite
@@ -94,8 +75,27 @@ def test_drawn_layouts_equal_the_stock_model_on_the_unpacked_values(examples):
     settings(max_examples=examples, phases=["generate"])(given(layouts())(assert_equal_on_unpacked_values))()
 
 
+def frozen_experts_in_a_pass(options):
+    model, seen = adapted(partial(tiny_model, "mixtral")), []
+
+    def noting(backend, hidden, choices, stacks, spec, forward=GroupedBackend.forward):
+        seen.append(stacks.down.experts.view(torch.uint8).cpu())
+        return forward(backend, hidden, choices, stacks, spec)
+
+    with StandIn(), mock.patch.object(GroupedBackend, "forward", noting):
+        engine = sennit.parallelize(model, reference.sgd(model), precision="bf16", quantize="int8", **options)
+        engine.step(ragged_batch(2, 5))
+    return seen[0]
+
+
+def test_codes_that_read_as_nan_are_gathered_unchanged():
+    """CUDA's multi-tensor copy, which FSDP gathers with, gives every 16-bit NaN the same bits."""
+    whole, gathered = (on_ranks(frozen_experts_in_a_pass, 2, {"zero": zero})[0] for zero in (0, 3))
+    assert whole.view(torch.bfloat16).isnan().any() and gathered.equal(whole)
+
+
 def three_experts_at_a_time(*job):
-    with mock.patch.object(grouped_products, "UNPACKED_ELEMENTS", 3 * 32 * 48):
+    with mock.patch.object(grouped_mm, "DEQUANTIZED_ELEMENTS", 3 * 32 * 48):
         return train_on_stand_in(*job)
 
 

@@ -1,6 +1,10 @@
 """At real models' widths, each Triton candidate compiles for real cards, spills no register and fits shared memory."""
 
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +19,7 @@ from sennit.kernels.packing import Packing
 from sennit.kernels.rope.operation import Rope
 from sennit.kernels.table import Gpu
 from triton_builds import build_launches
-from triton_cases import fresh_process, needs_triton
+from triton_cases import needs_triton
 
 BF16 = torch.bfloat16
 SHARED_KIB = {(9, 0): 227, (8, 0): 163, (8, 9): 99, (10, 0): 227}
@@ -65,7 +69,11 @@ def builds():
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
-    yield from fresh_process(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path_factory.mktemp("triton")))
+    """Triton decides when it is imported whether it interprets, so this takes a fresh process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path_factory.mktemp("triton"))):
+            pool.submit(int).result()
+        yield lambda *call: pool.submit(*call).result(timeout=600)
 
 
 @needs_triton

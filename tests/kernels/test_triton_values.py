@@ -23,7 +23,6 @@ from triton_cases import (
     check_layer,
     check_main_grads,
     check_operation,
-    fresh_process,
     needs_triton,
 )
 
@@ -41,23 +40,18 @@ FORMATS = {
 }
 
 
-@pytest.fixture(scope="module")
-def interpret():
-    yield from fresh_process(TRITON_INTERPRET="1")
-
-
 @pytest.mark.parametrize("name", LAYERS)
-def test_the_steps_around_grouped_mm(interpret, name):
+def test_the_steps_around_grouped_mm(name):
     for dtype, knows_routed in zip(DTYPES, (False, True), strict=True):
-        interpret(check_layer, LAYERS[name], dtype, "cpu", knows_routed, "torch")
+        check_layer(LAYERS[name], dtype, "cpu", knows_routed, "torch")
 
 
 @pytest.mark.parametrize("knows_routed", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", GEMM_LAYERS)
 @pytest.mark.sweep(3)
-def test_the_grouped_gemms(interpret, name, dtype, knows_routed):
-    interpret(check_layer, GEMM_LAYERS[name], dtype, "cpu", knows_routed, "triton")
+def test_the_grouped_gemms(name, dtype, knows_routed):
+    check_layer(GEMM_LAYERS[name], dtype, "cpu", knows_routed, "triton")
 
 
 @st.composite
@@ -71,56 +65,64 @@ def layers(draw):
 
 @settings(max_examples=8)
 @given(layers(), st.booleans())
-def test_the_grouped_gemms_on_drawn_layers(interpret, sizes, knows_routed):
-    interpret(check_layer, sizes, torch.float32, "cpu", knows_routed, "triton")
+def test_the_grouped_gemms_on_drawn_layers(sizes, knows_routed):
+    check_layer(sizes, torch.float32, "cpu", knows_routed, "triton")
 
 
-def test_the_gemms_sum_into_the_main_gradient(interpret):
-    interpret(check_main_grads, torch.float16, "cpu")
+def test_the_gemms_sum_into_the_main_gradient():
+    check_main_grads(torch.float16, "cpu")
 
 
 @pytest.mark.parametrize("name", FORMATS)
 @settings(max_examples=6)
 @given(st.integers(1, 40), st.integers(1, 300), st.booleans(), dtypes)
-def test_dequantizing_gives_the_references_bits(interpret, name, rows, columns, transposed, dtype):
-    interpret(check_dequantize, FORMATS[name](rows, columns, transposed), dtype, "cpu")
+def test_dequantizing_gives_the_references_bits(name, rows, columns, transposed, dtype):
+    check_dequantize(FORMATS[name](rows, columns, transposed), dtype, "cpu")
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.sweep(3)
-def test_the_gemms_dequantize_as_they_read(interpret, name, dtype):
+def test_the_gemms_dequantize_as_they_read(name, dtype):
     is_gpt_oss = name == "mxfp4"
     packings = FORMATS[name](80, 72, is_gpt_oss), FORMATS[name](72, 40, is_gpt_oss)
     gate = Gate(True, 1.702, 7.0) if is_gpt_oss else Gate()
-    interpret(check_operation, Experts(dtype, 2, 72, 80, 40, 2, gate, False, is_gpt_oss, is_gpt_oss, (4, 0), packings))
+    check_operation(Experts(dtype, 2, 72, 80, 40, 2, gate, False, is_gpt_oss, is_gpt_oss, (4, 0), packings))
 
 
 @settings(max_examples=8)
 @given(dtypes, st.integers(8, 2100), st.sampled_from([0.0, 1.0]), st.booleans())
-def test_rms_norm(interpret, dtype, width, offset, trains):
-    interpret(check_operation, RMSNorm(dtype, width, 0.01, offset, trains), "triton", "cpu", 5)
+def test_rms_norm(dtype, width, offset, trains):
+    check_operation(RMSNorm(dtype, width, 0.01, offset, trains), "triton", "cpu", 5)
 
 
 @settings(max_examples=8)
 @given(dtypes, st.integers(1, 40), st.integers(0, 50), st.integers(1, 2))
-def test_rope(interpret, dtype, pairs, unturned, halves):
-    interpret(check_operation, Rope(dtype, 2 * pairs + unturned, pairs, halves * pairs))
+def test_rope(dtype, pairs, unturned, halves):
+    check_operation(Rope(dtype, 2 * pairs + unturned, pairs, halves * pairs))
 
 
 @settings(max_examples=8)
 @given(dtypes, st.integers(2, 9000), st.booleans())
-def test_cross_entropy(interpret, dtype, vocabulary, biased):
-    interpret(check_operation, CrossEntropy(dtype, vocabulary, biased))
+def test_cross_entropy(dtype, vocabulary, biased):
+    check_operation(CrossEntropy(dtype, vocabulary, biased))
 
 
 @settings(max_examples=6)
 @given(dtypes, st.integers(1, 300), st.integers(1, 9), st.integers(2, 5))
-def test_dispatch(interpret, dtype, hidden, k, ranks):
-    interpret(check_operation, Dispatch(dtype, hidden, k, ranks))
+def test_dispatch(dtype, hidden, k, ranks):
+    check_operation(Dispatch(dtype, hidden, k, ranks))
 
 
 @settings(max_examples=3)
 @given(st.integers(1, 9))
-def test_lean_adamw_gives_the_references_bits(interpret, rows):
-    interpret(check_operation, LeanUpdate(torch.float32), "triton", "cpu", rows)
+def test_lean_adamw_gives_the_references_bits(rows):
+    check_operation(LeanUpdate(torch.float32), "triton", "cpu", rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "operation", [CrossEntropy(torch.float32, 300, True), Rope(torch.bfloat16, 16, 6, 12)], ids=str
+)
+def test_inductors_candidates(operation):
+    check_operation(operation, "inductor")

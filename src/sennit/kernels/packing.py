@@ -96,9 +96,8 @@ class Packing:
         blocks = self._in_blocks(values.float())
         scales = blocks.abs().amax(dim=-1, keepdim=True)
         if self.format == "int8":
-            scales = scales / torch.full_like(
-                scales, 127
-            )  # A GPU divides by a number as a product, which rounds twice.
+            # A GPU divides by a number as a product, which rounds twice.
+            scales = scales / torch.full_like(scales, 127)
         numbers = (blocks / scales.clamp(min=torch.finfo().tiny)).flatten(-2)
         if self.format == "int8":
             return numbers[..., : self.columns].round().to(torch.int8).view(torch.uint8), scales[..., 0]
@@ -112,8 +111,9 @@ class Packing:
         return 4 if self.format == "nf4" else 0
 
     def _in_blocks(self, values: Tensor) -> Tensor:
-        missing = -self.columns % self.block
-        return (F.pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, self.block))
+        block = min(self.block, self.columns + self.columns % 2)  # A block may be said to be longer than a row.
+        missing = -self.columns % block
+        return (F.pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, block))
 
 
 @dataclass(frozen=True)

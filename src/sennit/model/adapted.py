@@ -62,7 +62,7 @@ class AdaptedLinear(nn.Module):
 
 
 def _linear_onto_update(linear: Any, input: Tensor) -> Tensor:
-    """The large GEMM adds its result to the update. It has bandwidth to spare, and a separate sum takes three passes."""
+    """The large GEMM, which has bandwidth to spare, adds its result to the update. A separate sum takes 3 passes."""
     a, b = factors(linear, "weight")
     rows = input.reshape(-1, input.shape[-1])
     output = F.linear(F.linear(F.dropout(rows, linear.lora_dropout, linear.training), a), b, linear.bias)

@@ -39,7 +39,7 @@ class Blueprint:
             raise ModelError(f"{asked}, but the model has no blocks. Keep its layers in an nn.ModuleList.")
         if options.recompute_keeps == "dense" and not find_experts(self.model):
             raise ModelError(
-                "recompute_keeps='dense' runs only the experts again, and the model has none. Use 'attention' or 'input'."
+                "recompute_keeps='dense' runs only the experts again, and the model has none. Use 'attention'."
             )
         choose_packings(self.model, self.weights, options.quantize, shipped)
         for tensor in precision.exceptions(self.model, self.dtype) & self.by_tensor.keys():

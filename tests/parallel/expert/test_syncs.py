@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from families import tiny_model
 from harness import on_ranks
-from sennit.kernels.experts import grouped
+from sennit.kernels.experts.grouped import GroupedBackend
 from sennit.moe import MoE, shard_experts
 
 BLOCKS = {
@@ -58,7 +58,7 @@ class Copies(TorchFunctionMode):
 
 def waits_in(name, is_grouped=True):
     block, hidden = shard_experts(BLOCKS[name]()), torch.randn(2, 9, 32, requires_grad=True)
-    with mock.patch.object(grouped, "supports", return_value=is_grouped), Waits() as waits, Copies(waits):
+    with mock.patch.object(GroupedBackend, "suits", return_value=is_grouped), Waits() as waits, Copies(waits):
         output = block(hidden)
         (output[0] if isinstance(output, tuple) else output).sum().backward()
     return waits.seen

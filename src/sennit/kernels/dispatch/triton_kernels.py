@@ -71,7 +71,7 @@ def _plan(
         inside = (token < tokens)[:, None] & (choices < K)
         is_mine = tl.load(homes + 2 * place, inside, -1) == rank
         first_choice = tl.min(tl.where(is_mine, choices, WIDE), 1)
-        leaves = is_rank & (first_choice < WIDE)
+        leaves = first_choice < tl.where(is_rank, WIDE, 0)
         row = next_row + tl.cumsum(leaves.to(tl.int32), 0) - 1
         next_row += tl.sum(leaves.to(tl.int32), 0)
         tl.store(sent + row, token, leaves)

@@ -39,7 +39,7 @@ class GroupedBackend:
     @staticmethod
     def with_aligned_ranks(stacks: Stacks) -> Stacks:
         """Pads LoRA's factors with zeros. Autograd takes the padding off their gradients."""
-        padded = {}
+        padded: dict[str, Tensor] = {}
         for name in ("up", "down"):
             a, b = getattr(stacks, f"{name}_a"), getattr(stacks, f"{name}_b")
             if a is not None and (missing := -a.shape[1] % ALIGNMENT):
@@ -95,12 +95,12 @@ def _sort(choices: Choices, experts: int, dtype: torch.dtype) -> tuple[Routes, T
     `grouped_mm` may leave an empty group's gradient unwritten, and so the rows past its last group. So every expert
     gets one row more, and the last also takes the slots that have no expert. All those rows have a weight of zero.
     """
-    tokens, k = choices.index.shape
-    device = choices.index.device
-    chosen = torch.cat([choices.index.flatten(), torch.arange(experts, dtype=choices.index.dtype, device=device)])
+    index = choices.top_k_index
+    (tokens, k), device = index.shape, index.device
+    chosen = torch.cat([index.flatten(), torch.arange(experts, dtype=index.dtype, device=device)])
     routes = Routes.sort(chosen[:, None], experts, None if choices.routed is None else choices.routed + experts)
     has_expert = routes.experts < experts
-    weights = F.pad(choices.weights.flatten(), (0, experts))[routes.slots].to(dtype) * has_expert
+    weights = F.pad(choices.top_k_weights.flatten(), (0, experts))[routes.slots].to(dtype) * has_expert
     places = routes.slots.new_full((len(chosen),), -1)
     places.scatter_(0, routes.slots, torch.arange(len(routes.slots), device=device).where(has_expert, -1))
     routes.ends[-1:].fill_(len(routes.slots))

@@ -79,11 +79,11 @@ def _blocks(routes: Routes, routing_weights: Tensor, stacks: Stacks) -> Iterator
 
 class LoopedBackend:
     def forward(self, hidden: Tensor, choices: Choices, stacks: Stacks, spec: ExpertsSpec) -> tuple[Tensor, list[Any]]:
-        routes = Routes.sort(choices.index, len(stacks.up), choices.routed)
-        routing_weights = choices.weights.flatten()[routes.slots, None].to(hidden.dtype)
+        routes = Routes.sort(choices.top_k_index, len(stacks.up), choices.routed)
+        routing_weights = choices.top_k_weights.flatten()[routes.slots, None].to(hidden.dtype)
         output, preacts = forward(hidden, routing_weights, routes, stacks, spec)
-        # The first has no elements. It keeps the choices' shape.
-        return output, [choices.weights.new_empty(*choices.index.shape, 0), routing_weights, *routes[:4], *preacts]
+        like_choices = choices.top_k_weights.new_empty(*choices.top_k_index.shape, 0)  # Only its shape is needed.
+        return output, [like_choices, routing_weights, *routes[:4], *preacts]
 
     def backward(
         self, grad_output: Tensor, hidden: Tensor, kept: Sequence[Any], stacks: Stacks, spec: ExpertsSpec

@@ -50,8 +50,8 @@ class ExpertsSpec:
 
 
 class Choices(NamedTuple):
-    index: torch.Tensor  # [tokens, k]; the number of experts or more means no expert
-    weights: torch.Tensor  # [tokens, k]
+    top_k_index: torch.Tensor  # [tokens, k]; the number of experts or more means no expert
+    top_k_weights: torch.Tensor  # [tokens, k]
     routed: int | None
     """How many name an expert here, if the host knows it."""
 

@@ -26,8 +26,8 @@ class TritonBackend:
 
     def forward(self, hidden: Tensor, choices: Choices, stacks: Stacks, spec: ExpertsSpec) -> tuple[Tensor, list[Any]]:
         up, down = Projection.both(stacks, spec)
-        routes = SortedSlots.of(choices.index, len(stacks.up), choices.routed)
-        top_k_weights = choices.weights.contiguous()
+        routes = SortedSlots.of(choices.top_k_index, len(stacks.up), choices.routed)
+        top_k_weights = choices.top_k_weights.contiguous()
         gemms = Gemms(routes, top_k_weights, self.tile)
 
         up_update = _forward_update(gemms, ByToken(hidden), up)
@@ -44,9 +44,8 @@ class TritonBackend:
         if not spec.needs_output:
             return torch.empty_like(hidden), kept
         epilogue = None if stacks.down_bias is None else "weighted bias"
-        return sum_rows(
-            gemms.matmul(weighted, down.stack, down_update, stacks.down_bias, epilogue), routes.places
-        ), kept
+        result = gemms.matmul(weighted, down.stack, down_update, stacks.down_bias, epilogue)
+        return sum_rows(result, routes.places), kept
 
     def backward(
         self, grad_output: Tensor, hidden: Tensor, kept: Sequence[Any], stacks: Stacks, spec: ExpertsSpec

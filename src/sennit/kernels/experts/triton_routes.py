@@ -1,4 +1,4 @@
-"""The experts' bookkeeping in Triton. Each kernel stands for about ten small operators, whose cost is their launches."""
+"""The experts' bookkeeping in Triton. Each kernel replaces about ten small operators, whose cost is their launch."""
 
 from typing import NamedTuple
 

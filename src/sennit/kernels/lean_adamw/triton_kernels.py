@@ -14,21 +14,11 @@ def triton_step(rates: Rates, row_keys: Tensor, column_keys: Tensor, *tensors: T
     total = tensors[0].numel()
     gradients, means, squares, weights, *remainders = tensors
     # What is read and then written is passed as source and as target.
-    state = means, squares, weights, *(remainders or [None])
+    state = means, squares, weights, remainders[0] if remainders else None
     launch = _step[(triton.cdiv(total, BLOCK),)]
+    keys = row_keys, column_keys
     # A fused multiply-add would round once where the reference rounds twice.
-    launch(
-        gradients,
-        state,
-        state,
-        row_keys,
-        column_keys,
-        total,
-        len(column_keys),
-        *map(float, rates),
-        BLOCK,
-        enable_fp_fusion=False,
-    )
+    launch(gradients, state, state, *keys, total, len(column_keys), *map(float, rates), BLOCK, enable_fp_fusion=False)
 
 
 @triton.jit
@@ -49,8 +39,8 @@ def _load_upper_half(pointer: tl.tensor, own: tl.tensor, inside: tl.tensor) -> t
 @triton.jit
 def _step(
     gradients: tl.tensor,  # [total] in fp32
-    before: tuple,  # The two moments in bf16, the weights, and the remainders or None
-    after: tuple,
+    before: tl.tuple,  # The two moments in bf16, the weights, and the remainders or None
+    after: tl.tuple,
     row_keys: tl.tensor,
     column_keys: tl.tensor,  # [width]
     total: int,

@@ -16,6 +16,6 @@ def reference_rms_norm(input: Tensor, weight: Tensor, epsilon: float, offset: fl
 def differentiable_gradients(
     input: Tensor, weight: Tensor, epsilon: float, offset: float, grad_output: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For a kernel's backward in a model that differentiates its own gradients, and so needs operators autograd knows."""
+    """For a kernel's backward in a model that differentiates its own gradients, which takes autograd's operators."""
     pullback = torch.func.vjp(partial(reference_rms_norm, epsilon=epsilon, offset=offset), input, weight)[1]
     return pullback(grad_output)

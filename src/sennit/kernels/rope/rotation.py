@@ -55,11 +55,5 @@ class Rotation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         rotate, pairs, transposed = ctx.settings
-        return (
-            None,
-            Rotation.apply(rotate, grad_output, *ctx.saved_tensors, pairs, not transposed),
-            None,
-            None,
-            None,
-            None,
-        )
+        grad_heads = Rotation.apply(rotate, grad_output, *ctx.saved_tensors, pairs, not transposed)
+        return None, grad_heads, None, None, None, None

@@ -126,7 +126,7 @@ class ShardedExperts:
             results.append(self._run_here(arrived, slots, arrived_weights, dispatcher.routed, needs_output))
             if arrived.requires_grad and postponed.main_grads:
                 results[-1].register_hook(postponed.begin)
-            # A checkpoint stops its second run at the last tensor that backward needs. No exchange may then be under way.
+            # A checkpoint stops its second run at the last tensor that backward needs, and would strand an exchange.
             if not is_in_backward():
                 returns.append(dispatcher.combine(results[-1]))
         own += run_staying(True)
