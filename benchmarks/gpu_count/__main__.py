@@ -21,7 +21,7 @@ from step import LAYERS, LENGTH, ROWS_FOR_A_RANK, Case, config, count
 from sennit.model.lora import add_lora
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
-from sennit.plan.search import estimate
+from sennit.plan.search import Estimate, estimate
 from sennit.plan.workload import Speeds, Workload
 
 FULL = Case({"ep": 8}, ranks=8, target=1050)
@@ -57,14 +57,14 @@ def whole_model(one: dict, two: dict) -> dict[str, Counter]:
     return {part: scaled(one[part], two[part]) for part in one}
 
 
-def planned_seconds(case: Case, speeds: Speeds) -> float:
+def planned(case: Case, speeds: Speeds) -> Estimate:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config(LAYERS))
     model = add_lora(model, case.lora_rank) if case.lora_rank else model
     task = Workload(case.ranks, 8, 80 * 2**30, ROWS_FOR_A_RANK * case.ranks, LENGTH, "cuda", speeds)
     task = replace(task, objective="dpo" if case.dpo else "sft")
     options = Options(**case.keywords())
-    return estimate(Anatomy(model, task, options, torch.bfloat16), task, options, case.optimizer).seconds
+    return estimate(Anatomy(model, task, options, torch.bfloat16), task, options, case.optimizer)
 
 
 def main() -> None:
@@ -76,8 +76,9 @@ def main() -> None:
     counted = replace(usual, tflops=FLOPS / 1e12, memory=BANDWIDTH / 1e9, link=LINK / 1e9)
     context = get_context("forkserver")
     context.set_forkserver_preload(["step", "peft", "transformers.models.qwen3_moe.modeling_qwen3_moe"])
-    print("| case | ms | target | update | launches | operator calls | host syncs | GiB | plan at these rates | plan |")
-    print("|---" + "|--:" * 9 + "|")
+    print("| case | ms | target | update | launches | operator calls | host syncs | GiB |", end=" ")
+    print("planned GiB | planned ms at these rates | planned ms |")
+    print("|---" + "|--:" * 10 + "|")
     with ProcessPoolExecutor(2, context, max_tasks_per_child=1) as pool:
         runs = {name: [pool.submit(count, CASES[name], layers) for layers in (1, 2)] for name in given.cases}
         for name, futures in runs.items():
@@ -88,7 +89,9 @@ def main() -> None:
             figures = [seconds.total() * 1e3, case.target, update * 1e3, totals["launches"], found["calls"].total()]
             figures += [totals["waits"], totals["peak"] / 2**30]
             is_planned = case.keywords()["kernels"] == "triton" and not case.ships_in
-            figures += [planned_seconds(case, each) * 1e3 if is_planned else None for each in (counted, usual)]
+            if is_planned:
+                at_count, by_default = planned(case, counted), planned(case, usual)
+                figures += [sum(at_count.memory) / 2**30, at_count.seconds * 1e3, by_default.seconds * 1e3]
             print(
                 f"| {name} |", " | ".join("" if each is None else f"{each:,.0f}" for each in figures), "|", flush=True
             )

@@ -88,6 +88,8 @@ def count(case: Case, layers: int) -> dict:
         gpu.reset()
         ledgers[0] = ledger = Ledger(gpu, case.ranks)
         with ledger:
+            if case.dpo:
+                engine.log_probs({"input_ids": ids, "labels": ids})  # The reference's, as in a first epoch.
             assert not engine.step(batch).skipped
     totals = {"launches": ledger.launches, "waits": len(gpu.waits), "peak": gpu.peak_bytes}
     return {"seconds": ledger.seconds, "calls": ledger.calls, "totals": totals}

@@ -40,17 +40,24 @@ class _RandomFiles:
         return self._dtype
 
 
+def open_with_random_weights(settings: BenchSettings) -> Any:
+    model = open_model(
+        config_of(settings),
+        trust_remote_code=settings.trust_remote_code,
+        attn_implementation=settings.attn_implementation,
+    )
+    require_trainable(model, settings.model, settings.seq_len)
+    origin, _ = find_origins(model)[model]
+    origin.files = _RandomFiles(model, origin)
+    return model
+
+
 def measure_sennit(settings: BenchSettings, asked: TrainOptions) -> Result:
     world = join()
     options = Options(**asked.keywords(world.device.type))
     with world.together():
         config = config_of(settings)
-        model = open_model(
-            config, trust_remote_code=settings.trust_remote_code, attn_implementation=settings.attn_implementation
-        )
-        require_trainable(model, settings.model, settings.seq_len)
-        origin, _ = find_origins(model)[model]
-        origin.files = _RandomFiles(model, origin)
+        model = open_with_random_weights(settings)
         name, parameters = type(model).__name__, sum(parameter.numel() for parameter in model.parameters())
         vocabulary = model.get_input_embeddings().weight.shape[0]
         model = add_lora(model, settings.lora_rank) if settings.lora_rank else model

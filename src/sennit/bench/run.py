@@ -14,7 +14,6 @@ from datetime import timedelta
 from pkgutil import resolve_name
 from typing import Any
 
-from sennit.bench.result import Result
 from sennit.bench.settings import BenchSettings
 from sennit.core.launch import run_ranks
 from sennit.core.layout import Layout
@@ -24,11 +23,15 @@ from sennit.train.settings import TrainOptions
 
 # By name, because only the ranks need transformers.
 SENNIT, STOCK = "sennit.bench.ours:measure_sennit", "sennit.bench.stock:measure_stock"
+KERNELS = "sennit.bench.kernel_table:try_kernels"
 GROUP_TIMEOUT = timedelta(minutes=30)
 
 
-def run_benchmark(settings: BenchSettings, options: TrainOptions) -> Result:
+def run_benchmark(settings: BenchSettings, options: TrainOptions) -> Any:
+    """Gives a `Result`, or with `kernel_table` the `KernelTrials`."""
     on_ranks = _launcher(settings.nproc, options)
+    if settings.kernel_table:
+        return on_ranks(KERNELS, settings, options)
     result = on_ranks(SENNIT, settings, options)
     if result.stock_micro_batch is None:
         return result

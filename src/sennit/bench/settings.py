@@ -26,6 +26,8 @@ class BenchSettings:
     """Steps to time, after two that warm up."""
     lora_rank: int | None = None
     """Freeze the model, and train LoRA adapters of this rank on attention and the experts. Needs the lora extra."""
+    kernel_table: bool = False
+    """Only try every kernel on this GPU, whatever is cached, and list each one's verdict and time."""
     memory: str | None = None
     """One rank's memory, such as 80GiB, to judge what fits. By default the GPU's, or a share of the host's."""
     revision: str | None = None

@@ -3,16 +3,18 @@
 import json as json_format
 import shlex
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from sennit.errors import ModelError
+from sennit.errors import ModelError, SennitError
 from sennit.options import Options, require_count
-from sennit.plan.workload import Speeds, Workload, parse_bytes
+from sennit.plan.workload import Speeds, Workload, parse_bytes, parse_tokens
 from sennit.train.settings import WITH_COMMAS, OptimizerName, parse_overrides
 
 ROWS_FOR_A_RANK, LENGTH = 4, 2048
+SUGGESTED_LORA_RANK = 8
 
 
 def plan(
@@ -23,6 +25,9 @@ def plan(
     ranks_per_host: int = 8,
     batch: int | None = None,
     seq_len: int | None = None,
+    tokens: str = "100M",
+    objective: Literal["sft", "dpo"] = "sft",
+    balance: Literal["model", "layer", "global", "bias", "none"] = "model",
     micro_batch: int | None = None,
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
     lora_rank: int | None = None,
@@ -56,6 +61,12 @@ def plan(
         Sequences in a step, over all ranks. By default 4 for each rank.
     seq_len
         Tokens in a sequence. By default 2,048, or the most that the model takes.
+    tokens
+        Tokens in the whole run, such as 50M or 2B, for the estimate of hours.
+    objective
+        As in train. With dpo a batch counts pairs, and the time includes the reference's pass.
+    balance
+        As in train. global runs passes ahead, for the experts' counts.
     micro_batch
         Rows in one forward pass. By default the plan chooses, unless a balance term makes it part of the objective.
     precision
@@ -94,13 +105,14 @@ def plan(
     by_device: Literal["bf16", "fp32"] = "bf16" if device == "cuda" else "fp32"
     options = Options(precision=by_device if precision == "auto" else precision, micro_batch=micro_batch)
     options = replace(options, quantize=quantize, offload=tuple(kind for kind in offload or () if kind != "none"))
+    options = replace(options, balance=balance, rows_together=2 if objective == "dpo" else 1)
     given = {"tflops": tflops, "link": link, "network": network}
     speeds = replace(Speeds.usual(device, options.precision), **{k: v for k, v in given.items() if v is not None})
-    task = Workload(
-        ranks, ranks_per_host, parse_bytes(memory), batch or ROWS_FOR_A_RANK * ranks, LENGTH, device, speeds
-    )
+    rows = (batch or ROWS_FOR_A_RANK * ranks) * options.rows_together
+    task = Workload(ranks, ranks_per_host, parse_bytes(memory), rows, LENGTH, device, speeds, objective=objective)
     task = replace(task, host_memory=parse_bytes(host_memory, "host_memory") if host_memory else None)
     overrides = parse_overrides(override)
+    all_tokens = parse_tokens(tokens)
 
     from sennit.files.adapters import AdapterFolder
     from sennit.files.opening import read_config
@@ -110,8 +122,8 @@ def plan(
     from sennit.model.quantizing import packing_like
     from sennit.model.towers import find_towers
     from sennit.plan.anatomy import Anatomy
-    from sennit.plan.listing import as_text, describe
-    from sennit.plan.search import best_layouts, savings
+    from sennit.plan.listing import as_text, describe, layout_flags
+    from sennit.plan.search import Estimate, Saving, best_layouts, savings
     from sennit.train.model import require_trainable
 
     config = read_config(model, trust_remote_code, {"revision": revision})
@@ -120,23 +132,44 @@ def plan(
         packing = format_of(config.to_dict(), model)
     except ModelError as error:
         print(f"{error} This plan is for a 16-bit copy.", file=sys.stderr)
-    skeleton = build_model(with_overrides(config, overrides), trust_remote_code, {})
-    longest = getattr(skeleton.config.get_text_config(), "max_position_embeddings", None) or LENGTH
+    config = with_overrides(config, overrides)
+    longest = getattr(config.get_text_config(), "max_position_embeddings", None) or LENGTH
     task = replace(task, seq_len=seq_len or min(LENGTH, longest))
-    require_trainable(skeleton, model, task.seq_len)
-    for tower in find_towers(skeleton).values():
-        tower.requires_grad_(False)  # As in a new run.
-    if lora_rank:
-        skeleton = add_lora(skeleton, lora_rank)
-    elif AdapterFolder.at(model):
-        peft = import_peft(f"The adapter in {model}")
-        skeleton = peft.get_peft_model(skeleton, replace(peft.LoraConfig.from_pretrained(model), inference_mode=False))
     shipped = partial(packing_like, packing.like) if packing else None
-    anatomy = Anatomy(skeleton, task, options, stored_dtype(config), shipped)
-    ways = savings(task, optimizer, None if offload is None else options.offload)
+    is_adapter = bool(AdapterFolder.at(model))
+
+    def best(lora_rank: int | None, options: Options, ways: list[Saving], count: int) -> list[Estimate]:
+        skeleton = build_model(config, trust_remote_code, {})
+        require_trainable(skeleton, model, task.seq_len)
+        for tower in find_towers(skeleton).values():
+            tower.requires_grad_(False)  # As in a new run.
+        if lora_rank:
+            skeleton = add_lora(skeleton, lora_rank)
+        elif is_adapter:
+            peft = import_peft(f"The adapter in {model}")
+            trainable = replace(peft.LoraConfig.from_pretrained(model), inference_mode=False)
+            skeleton = peft.get_peft_model(skeleton, trainable)
+        anatomy = Anatomy(skeleton, task, options, stored_dtype(config), shipped)
+        return best_layouts(anatomy, task, options, count, ways)
+
+    def without_offload() -> str | None:
+        """Flags for LoRA, or else for LoRA on NF4 experts, if that fits."""
+        rank = lora_rank or (None if is_adapter else SUGGESTED_LORA_RANK)
+        for lighter in (options, replace(options, quantize="nf4")):
+            with suppress(SennitError):
+                (first,) = best(rank, lighter, [Saving(), Saving(offload=("activations",))], 1)
+                return f"{_flags([('lora-rank', rank), ('quantize', lighter.quantize)])} {layout_flags(first)}".strip()
+        return None
+
+    estimates = best(lora_rank, options, savings(task, optimizer, None if offload is None else options.offload), top)
     passed_on = [("lora-rank", lora_rank), ("quantize", quantize), ("revision", revision)]
     passed_on += [("override", each) for each in override]
-    flags = "".join(f" --{name} {shlex.quote(str(value))}" for name, value in passed_on if value)
-    flags += " --trust-remote-code" * trust_remote_code
-    described = describe(best_layouts(anatomy, task, options, top, ways), flags)
+    passed_on += [("objective", objective)] * (objective != "sft") + [("balance", balance)] * (balance != "model")
+    described = describe(estimates, all_tokens, _flags(passed_on) + " --trust-remote-code" * trust_remote_code)
+    if offload is None and {"optimizer", "weights"} & {*estimates[0].step.options.offload}:
+        described["without_offload"] = without_offload()
     print(json_format.dumps(described, indent=2) if json else as_text(described))
+
+
+def _flags(values: list[tuple[str, Any]]) -> str:
+    return "".join(f" --{name} {shlex.quote(str(value))}" for name, value in values if value)

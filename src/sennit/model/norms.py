@@ -22,19 +22,19 @@ OFFSETS = (0.0, 1.0)
 
 
 def fuse_norms_on_cpu(model: nn.Module, skeleton: nn.Module) -> None:
-    for path, epsilon, offset in _plain_norms(skeleton):
+    for path, epsilon, offset in plain_norms(skeleton):
         norm = model.get_submodule(path)
         wrap_forward(norm, Patch.KERNEL, partial(partial, _on_cpu, norm, epsilon, offset))
 
 
 def fuse_norms_on_gpu(model: nn.Module, skeleton: nn.Module, kernels: KernelTable, dtype: torch.dtype) -> None:
-    for path, epsilon, offset in _plain_norms(skeleton):
+    for path, epsilon, offset in plain_norms(skeleton):
         norm, weight = model.get_submodule(path), own_parameters(skeleton.get_submodule(path))["weight"]
         kernel = kernels.kernel_for(RMSNorm(dtype, len(weight), epsilon, offset, weight.requires_grad))
         wrap_forward(norm, Patch.KERNEL, partial(partial, _on_gpu, norm, kernel, epsilon, offset))
 
 
-def _plain_norms(skeleton: nn.Module) -> Iterator[tuple[str, float, float]]:
+def plain_norms(skeleton: nn.Module) -> Iterator[tuple[str, float, float]]:
     """The path, the epsilon and the offset of each norm that has the plain formula."""
     verdicts: dict[str, tuple[float, float] | None] = {}
     for path, twin in skeleton.named_modules():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from sennit.core.torch_private import tree_leaves
 from sennit.core.world import HOST, Group
 from sennit.model.attention import use_portable_attention
 from sennit.model.ghost import SkipProducts, example_inputs, ghost_of
+from sennit.model.norms import plain_norms
+from sennit.model.patches import Forward, Patch, wrap_forward
 from sennit.model.separation import ON_THE_CPU
 from sennit.model.structure import find_experts, is_within
 from sennit.parallel.context.documents import Documents
@@ -60,6 +63,8 @@ def measure(
     """
     ghost = ghost_of(model, HOST, dtype).train()
     use_portable_attention(ghost)
+    for path, *_ in plain_norms(model) if device == "cuda" else ():
+        wrap_forward(ghost.get_submodule(path), Patch.KERNEL, partial(partial, _fused_norm))
     config = model.config.get_text_config()
     chunk = getattr(config, "chunk_size", None) or getattr(config, "mamba_chunk_size", None) or SHORT
     lengths = min(chunk, max(1, length // 3)) * np.arange(1, 4)
@@ -155,6 +160,19 @@ def _totals(saved: list[tuple[Any, str]]) -> list[int]:
         [each.nbytes() for each, its in saved if its == kind] for kind in ("whole", "split", "mixed")
     )
     return [sum(whole), sum(split), max(whole + split + mixed, default=0), sum(mixed)]
+
+
+def _fused_norm(own: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return _FusedNorm.apply(*args) if len(args) == 1 and not kwargs else own(*args, **kwargs)
+
+
+class _FusedNorm(torch.autograd.Function):
+    """On a GPU an RMS norm keeps only its input."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        ctx.save_for_backward(input)
+        return torch.zeros_like(input)
 
 
 class _FusedAttention(TorchFunctionMode):

@@ -62,6 +62,10 @@ class Anatomy:
         experts = self._experts.layers
         self.most_ep = min((len(layer.down_proj) for layer in experts.values()), default=1)
         self.vocab_size, self.hidden = model.get_input_embeddings().weight.shape
+        self.attention_width = _attention_width(model.config.get_text_config(), self.hidden)
+        self.weights = weights
+        self.has_experts = bool(experts)
+        self.has_adapter = blueprint.adapter is not None
         # A search asks the same many times.
         on_cpu = task.device == "cpu"
         self.zero_plan = cache(
@@ -97,6 +101,7 @@ class Anatomy:
         first = min(map(weights.index, self.blocks[0].weights), default=0) if self.blocks else 0
         self._before = [weight for weight in weights[:first] if weight not in taken and len(weight.names) == 1]
         self._after = [weight for weight in weights if weight not in taken and weight not in self._before]
+        self.outside_blocks = self._before + self._after
 
     def ranks(self, options: Options) -> list[list[ModelPiece]]:
         """The pieces on each rank of a pipeline."""
@@ -159,6 +164,13 @@ def _pipeline_options(options: Options) -> Options:
 @cache
 def _cut_options(pp: int, schedule: Any, cut: tuple[int, ...] | None) -> Options:
     return Options(pp=pp, schedule=schedule, cut=cut)
+
+
+def _attention_width(config: Any, hidden: int) -> int:
+    """All heads together."""
+    heads = getattr(config, "num_attention_heads", None)
+    head_width = getattr(config, "v_head_dim", None) or getattr(config, "head_dim", None)
+    return heads * head_width if isinstance(heads, int) and isinstance(head_width, int) else hidden
 
 
 def _shape_of(layer: Any, choices: int) -> ExpertShape:

@@ -58,7 +58,8 @@ class Holding(NamedTuple):
     fetched: int = 0
     """What comes from the host for each run of the piece."""
     updated_on_host: int = 0
-    """Parameters."""
+    updated_on_device: int = 0
+    """These two count parameters."""
 
     @property
     def state(self) -> int:
@@ -113,6 +114,11 @@ class PlannedStep:
             missed *= max(0, experts.number - held - taken) / max(1, experts.number - taken)
         return sent * (1 - missed), sent * experts.choices * held / experts.number
 
+    def attention_width(self, piece: ModelPiece) -> float:
+        """Of the heads that this rank has. It is 0 where tokens are mixed in linear time, as by Mamba."""
+        is_linear = piece.kept.mixed and not piece.kept.mask
+        return self.anatomy.attention_width / self.layout.tp if piece.is_block and not is_linear else 0.0
+
     def _count(self, piece: ModelPiece) -> Counter[str]:
         total, zero, dtype = Counter[str](), self.options.zero, self.anatomy.dtype
         for weight in self.anatomy.parts(
@@ -139,7 +145,9 @@ class PlannedStep:
             if weight.packing:
                 total["unpacking"] = max(total["unpacking"], self._unpacking_bytes(weight.region.shape))
             total["stored"] += size * master.itemsize * on_device
-            total["moments"] += (4 if weight.may_split else 8) * size * trains * on_device
+            gets_muon = self.optimizer == "muon" and piece.is_block and len(weight.shape) > 1
+            total["moments"] += (4 if weight.may_split or gets_muon else 8) * size * trains * on_device
+            total["updated_on_device"] += size * trains * on_device
             total["on_host"] += host_bytes(weight, dtype)
             total["updated_on_host"] += size * trains * weight.is_on_host
         return total
@@ -234,6 +242,7 @@ def _activations(step: PlannedStep, piece: ModelPiece) -> tuple[float, float]:
         holding = step.holding(piece)
         head = holding.whole_gradients + holding.local_gradients + holding.passing_gradients
         kept, working = kept + head, working + head * size / 4 * (size < 4)
+    dense_kept = kept
     if (experts := piece.experts) is not None:
         rows, choices = step.expert_rows(experts)
         dispatched = rows * experts.hidden * size * (step.layout.ep * tp > 1)
@@ -245,9 +254,12 @@ def _activations(step: PlannedStep, piece: ModelPiece) -> tuple[float, float]:
         working = max(working, rows * experts.hidden * (size + 4) + max(grouped, unpacking))
     if not (step.options.recomputes and piece.is_block):
         return kept, working
+    if step.options.recompute_keeps == "dense":
+        return dense_kept, kept - dense_kept + working
+    attention = step.tokens * step.attention_width(piece) * size * (step.options.recompute_keeps == "attention")
     if "activations" in step.options.offload:
-        return 0, kept + working + 2 * step.hidden_bytes
-    return step.hidden_bytes, kept + working
+        return attention, kept + working + 2 * step.hidden_bytes
+    return step.hidden_bytes + attention, kept + working
 
 
 def _loss_bytes(step: PlannedStep) -> float:

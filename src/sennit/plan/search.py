@@ -16,7 +16,7 @@ from sennit.plan.memory import Memory, PlannedStep, host_peak, peak
 from sennit.plan.timing import bubble, costs
 from sennit.plan.workload import MOST_RANKS, USABLE, Workload, show_bytes
 
-CHOSEN = ("ep", "tp", "pp", "cp", "zero", "recompute", "micro_batch", "offload")
+CHOSEN = ("ep", "tp", "pp", "cp", "zero", "recompute", "recompute_keeps", "micro_batch", "offload")
 OFFLOADS_BY_COST = (
     *((), ("activations",), ("optimizer",), ("optimizer", "activations")),
     *(("optimizer", "weights"), ("optimizer", "weights", "activations")),
@@ -127,12 +127,21 @@ def _steps(
             }
             if options.micro_batch or anatomy.couples_rows or leanest:
                 sizes = {options.micro_batch or options.rows_together}
-            stages, recomputing = [1, 2, 3], [False, True][: 1 + bool(anatomy.blocks)]
+            stages, recomputing = [1, 2, 3], _ways_to_recompute(anatomy, way)
             if leanest:
                 stages, recomputing = stages[-1:], recomputing[-1:]
             for zero, recompute, rows in itertools.product(stages, recomputing, sizes):
-                settings: dict[str, Any] = {"zero": zero, "recompute": recompute, "micro_batch": rows}
+                settings = {"zero": zero, "micro_batch": rows} | recompute
                 yield PlannedStep(anatomy, task, layout, replace(grid, **settings), way.optimizer)
+
+
+def _ways_to_recompute(anatomy: Anatomy, way: Saving) -> list[dict[str, Any]]:
+    """From none to all of a block."""
+    if not anatomy.blocks:
+        return [{}]
+    offloads_blocks = {"weights", "activations"} & {*way.offload}
+    only_experts = [{"recompute_keeps": "dense"}] if anatomy.has_experts and not offloads_blocks else []
+    return [{}, *only_experts, {"recompute_keeps": "attention"}, {"recompute": True}]
 
 
 def _fullest(step: PlannedStep) -> Memory:

@@ -1,12 +1,18 @@
-"""The bytes that a rank sends in a step, and an estimate of the step's time. Nothing is assumed to overlap."""
+"""The bytes that a rank sends in a step, and an estimate of the step's time.
 
-from collections import Counter
+Only the experts' all-to-all is taken to overlap with computing.
+"""
+
 from functools import lru_cache
 from typing import NamedTuple
 
 from sennit.core.layout import Layout
 from sennit.plan.anatomy import ModelPiece
+from sennit.plan.compute import pass_seconds, recomputed_seconds, update_seconds
 from sennit.plan.memory import PlannedStep
+
+LEAST_EXPOSED = 0.25
+"""The share of the all-to-all that the experts' GEMMs never hide, since a first half must arrive before any runs."""
 
 
 class Cost(NamedTuple):
@@ -34,15 +40,26 @@ def costs(step: PlannedStep) -> list[Cost]:
     return [Cost(*map(sum, zip(pipeline, *pieces, strict=True))) for pieces in parts]
 
 
+def _forwards_ahead(step: PlannedStep) -> int:
+    """Forward passes with no backward: for a global balance term's counts, and for DPO's reference."""
+    for_counts = step.passes - (step.options.pp == 1) if step.options.balance == "global" else 0
+    return for_counts + step.passes * (step.task.objective == "dpo")
+
+
 def _piece_cost(step: PlannedStep, piece: ModelPiece) -> Cost:
-    holding, speeds = step.holding(piece), step.task.speeds
-    # AdamW reads and writes about four times the bytes of its moments.
-    update = 4 * holding.moments / (speeds.memory * 1e9) + 32 * holding.updated_on_host / (speeds.host_memory * 1e9)
+    holding, speeds, seconds = step.holding(piece), step.task.speeds, pass_seconds(step, piece)
     offloaded = 2 * holding.fetched + holding.updated_on_host * step.anatomy.dtype.itemsize
     offloaded += 2 * step.hidden_bytes * (piece.is_block and "activations" in step.options.offload)
-    in_pass = _compute_seconds(step, piece) + offloaded / (speeds.host_link * 1e9)
-    sent = (_sending(step, axis, *sizes) for axis, sizes in _traffic(step, piece).items() if any(sizes))
-    return Cost(*map(sum, zip((0, 0, step.passes * in_pass, update), *sent, strict=True)))
+    computing = max(seconds.forward + recomputed_seconds(step, piece) + seconds.backward, speeds.least_block_seconds)
+    in_passes = step.passes * (computing + offloaded / (speeds.host_link * 1e9))
+    in_passes += _forwards_ahead(step) * seconds.forward
+    sent = {axis: _sending(step, axis, *sizes) for axis, sizes in _traffic(step, piece).items() if any(sizes)}
+    if all_to_all := sent.get("ep"):
+        hiding = step.passes * 2 * seconds.experts
+        sent["ep"] = all_to_all._replace(
+            in_passes=max(all_to_all.in_passes - hiding, LEAST_EXPOSED * all_to_all.in_passes)
+        )
+    return Cost(*map(sum, zip((0, 0, in_passes, update_seconds(step, piece)), *sent.values(), strict=True)))
 
 
 def _sending(step: PlannedStep, axis: str, in_each_pass: float, once: float) -> Cost:
@@ -52,30 +69,13 @@ def _sending(step: PlannedStep, axis: str, in_each_pass: float, once: float) -> 
     return Cost(total * (1 - share), total * share, in_passes * seconds_a_byte, once * seconds_a_byte)
 
 
-def _compute_seconds(step: PlannedStep, piece: ModelPiece) -> float:
-    anatomy, speeds, layout = step.anatomy, step.task.speeds, step.layout
-    key, forwards = ("products", layout.tp, layout.ep), 2 if step.options.recomputes and piece.is_block else 1
-    if key not in piece.found:
-        sizes = piece.found[key] = Counter[tuple[bool, bool]]()
-        for weight in anatomy.parts(piece, layout, zero=0) if piece.is_block or piece.has_loss else ():
-            sizes[weight.is_expert, weight.trainable] += weight.region.shape.numel()
-    each_expert = 0.0
-    if piece.experts is not None:
-        each_expert = step.expert_rows(piece.experts)[1] / -(-piece.experts.number // layout.ep)
-    # Causal attention, as wide as the hidden state.
-    operations = 2 * (forwards + 2) * step.tokens * step.task.seq_len * anatomy.hidden / layout.tp * piece.is_block
-    moved = 0.0
-    for (is_expert, trains), size in piece.found[key].items():
-        operations += 2 * (forwards + 1 + trains) * size * (each_expert if is_expert else step.tokens)
-        moved += size * ((forwards + 1) * anatomy.dtype.itemsize + 8 * trains)
-    return max(operations / (speeds.tflops * 1e12) + moved / (speeds.memory * 1e9), speeds.least_block_seconds)
-
-
 def _traffic(step: PlannedStep, piece: ModelPiece) -> dict[str, tuple[float, float]]:
     """The bytes sent along each axis: in each pass, and once in a step."""
     layout, zero, holding = step.layout, step.zero, step.holding(piece)
     # Forward and backward each communicate, and so does the second forward of activation checkpointing.
-    runs = 3 if step.options.recomputes and piece.is_block else 2
+    ahead = _forwards_ahead(step) / step.passes
+    expert_runs = 2 + ahead + (step.options.recomputes and piece.is_block)
+    runs = expert_runs - (step.options.recompute_keeps == "dense" and piece.is_block)
     # An all-reduce sends twice what an all-gather does. The embedding and the head each have one.
     summed = 2 * step.hidden_bytes * (runs * piece.split_modules if piece.is_block else 1)
     moved: dict[str, tuple[float, float]] = {"tp": (summed, 0)}
@@ -83,8 +83,8 @@ def _traffic(step: PlannedStep, piece: ModelPiece) -> dict[str, tuple[float, flo
     moved["cp"] = runs * step.hidden_bytes * (layout.cp if piece.kept.mixed else 3 / layout.tp) * piece.is_block, 0
     if piece.experts is not None:
         row_bytes = piece.experts.hidden * step.anatomy.dtype.itemsize
-        moved["tp"] = summed + runs * step.tokens * row_bytes, 0
-        moved["ep"] = 2 * runs * step.expert_rows(piece.experts)[0] * row_bytes, 0
+        moved["tp"] = summed + expert_runs * step.tokens * row_bytes, 0
+        moved["ep"] = 2 * expert_runs * step.expert_rows(piece.experts)[0] * row_bytes, 0
     for axis, gathered, gradients in (
         ("replica", holding.gathered_experts, holding.whole_expert_gradients),
         (
@@ -93,7 +93,8 @@ def _traffic(step: PlannedStep, piece: ModelPiece) -> dict[str, tuple[float, flo
             holding.whole_gradients - holding.whole_expert_gradients,
         ),
     ):
-        by_stage = (0, 2 * gradients), (0, gathered + gradients), (gradients, gathered), (2 * gathered + gradients, 0)
+        at_stage_3 = (2 + ahead) * gathered + gradients
+        by_stage = (0, 2 * gradients), (0, gathered + gradients), (gradients, gathered), (at_stage_3, 0)
         moved[axis] = by_stage[zero]
     # A rank's own share stays where it is.
     leaving = {axis: 1 - 1 / layout.size(axis) for axis in moved}

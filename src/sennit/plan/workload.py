@@ -69,5 +69,12 @@ def parse_bytes(text: str, name: str = "memory") -> int:
     return round(float(found[1]) * UNITS[found[2] + ("b" if found[3] == "b" else "ib")])
 
 
+def parse_tokens(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?(?:e\d{1,2})?)\s*([kmbt]?)", re.sub("[,_]", "", text.strip().lower()))
+    if not found or (tokens := round(float(found[1]) * 1000 ** " kmbt".index(found[2] or " "))) < 1:
+        raise OptionError(f"tokens={text!r} must be a count, such as 50M, 2B or 300000.")
+    return tokens
+
+
 def show_bytes(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

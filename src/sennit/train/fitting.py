@@ -34,6 +34,7 @@ def fit(job: Job, model: Any, micro_batch: int | None, world: World, has_images:
             task = workload_here(world, options, settings.memory, rows, settings.seq_len)
             on_host = parse_bytes(settings.host_memory) if settings.host_memory else host_memory()
             task = replace(task, host_memory=on_host, has_images=has_images, generates=bool(settings.sample_prompts))
+            task = replace(task, objective=job.data.objective)
             if teacher is not None:
                 # The plan knows one model. The teacher's weights are taken to be spread evenly.
                 size = sum(each.numel() for each in teacher.parameters()) * DTYPES[options.precision].itemsize

@@ -29,7 +29,7 @@ class Selection:
 
     def __init__(self, table: KernelTable, mode: str, world: World) -> None:
         """`mode` is the option `kernels`."""
-        self._table = table
+        self.table = table
         self._mode = mode
         self._world = world
         self._verdicts: dict[tuple[Gpu, Job], Verdict] = {}
@@ -87,8 +87,8 @@ class Selection:
 
     def _take(self, operation: Operation, candidate: Candidate) -> None:
         self.chosen[operation] = candidate
-        if operation in self._table.kernels:
-            self._table.kernels[operation].take(candidate)
+        if operation in self.table.kernels:
+            self.table.kernels[operation].take(candidate)
 
     def _best(self, operation: Operation) -> Candidate:
         candidates = self.candidates[operation]
@@ -121,7 +121,7 @@ class Selection:
         mine = missing[alike.index(world.rank) :: len(alike)]
         found = {}
         if mine:
-            self._show(f"Trying kernels on the {gpu.name}. That takes up to {seconds:.0f} s, and is cached.")
+            self._show(f"Trying kernels on the {gpu.name}. That takes about two minutes, and is cached.")
             torch.cuda.empty_cache()
         for number, (job, verdict) in enumerate(run_trials(mine, gpu, world.device, seconds), start=1):
             found[gpu, job] = verdict
