@@ -16,7 +16,7 @@ import tokenizers
 import torch
 import transformers
 import trl
-from workloads import ENVIRONMENT
+from workloads import ENVIRONMENT, use_one_matmul_library
 
 import sennit
 from sennit.core.launch import run_ranks
@@ -38,6 +38,7 @@ def stock_model(experts: str = "eager") -> torch.nn.Module:
 def ours(ranks: int) -> tuple[float, float]:
     """The median seconds of a step, and the last loss."""
     torch.set_num_threads(2 // ranks)
+    use_one_matmul_library()
     model, ids, seconds = stock_model(), IDS.flatten(0, 1), []
     objective = {"token_loss_fn": PreferenceLoss(), "count_fn": count_pairs, "rows_together": 2}
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, weight_decay=0)

@@ -9,7 +9,9 @@ from layer import forward_backward, stock_block
 from triton.testing import do_bench
 from workloads import Shape
 
-from sennit.kernels.experts import triton_grouped
+from sennit.kernels.experts.activation import Gate
+from sennit.kernels.experts.operation import Experts
+from sennit.kernels.table import Gpu, Kernel
 from sennit.moe import shard_experts
 
 TOKENS, ROUNDS, TARGET = 16384, 3, 1.3
@@ -31,9 +33,11 @@ def compare(name: str, width: int, shape: Shape) -> None:
     except Exception as error:  # It needs a kernel from the Hub, and a Hopper card or later.
         print(f"| {name} | transformers, `sonicmoe` | not run: {type(error).__name__} | | | |")
         del blocks["transformers, `sonicmoe`"], sonic
-    for kernels in ("torch", "triton"):
-        block = blocks[f"Sennit, `kernels={kernels}`"] = shard_experts(copy.deepcopy(stock))
-        block.experts.forward.stacked.kernels = kernels
+    operation = Experts(torch.bfloat16, shape.experts, width, 2 * shape.width, shape.width, shape.k, Gate())
+    for candidate in operation.faster(Gpu.of(hidden.device)):
+        block = blocks[f"Sennit, {candidate.name}"] = shard_experts(copy.deepcopy(stock))
+        block.experts.forward.stacked._kernel = kernel = Kernel(operation)
+        kernel.take(candidate)
     runs = {
         label: partial(forward_backward, block, hidden.requires_grad_(), to_output) for label, block in blocks.items()
     }
@@ -50,8 +54,6 @@ def compare(name: str, width: int, shape: Shape) -> None:
 
 
 if __name__ == "__main__":
-    # Triton's products on every card, also where `kernels="triton"` would leave them to grouped_mm.
-    triton_grouped.GROUPED_MM_CAPABILITIES = ()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {TOKENS} tokens. The target is {TARGET}.\n")
     print("| layer of | block | ms | times as fast | peak MiB | largest difference |\n" + "|---" * 6 + "|")
     for name, (width, shape) in SHAPES.items():

@@ -105,6 +105,7 @@ def fastest_products(case: Case, batches: list[workloads.Batch]) -> tuple[Callab
 def race(plan: Plan) -> Race:
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
+    workloads.use_one_matmul_library()
     job, rate = plan.case.job, plan.link_rate
     link = {"set": rate, "measured": slow_link.measure_rate(rate)} if rate else {}
     steps: dict[str, Callable[[workloads.Batch], Any]] = {}

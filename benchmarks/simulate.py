@@ -24,6 +24,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import sennit
 from sennit.core.world import Group, World
+from sennit.kernels.dispatch.rows import Itinerary
 from sennit.objective.batch import take_rows
 from sennit.options import Options
 from sennit.parallel.expert.dispatch import Dispatcher
@@ -38,11 +39,11 @@ from sennit.plan.workload import Speeds, Workload
 RANKS, BATCH, LENGTH = 1024, 4096, 2048
 
 
-def even_trip(step: PlannedStep, choices: torch.Tensor, placement: Any, group: Any) -> Dispatcher:
+def even_dispatch(step: PlannedStep, choices: torch.Tensor, _: Any, group: Any, rows: Any, *__: Any, **___: Any) -> Any:
     arriving, routed = step.expert_rows(step.anatomy.blocks[-1].experts)
     sizes = [round(arriving / group.size)] * group.size
     sent, slots = choices.new_empty(sum(sizes)), choices.new_empty(sum(sizes), choices.shape[1], dtype=torch.int32)
-    return Dispatcher(group, len(choices), sent, sizes, sizes, slots, round(routed))
+    return [Dispatcher(group, rows, Itinerary(len(choices), sizes, sent, slots), sizes, round(routed))]
 
 
 def within(context: Any, function: Any) -> Any:
@@ -72,14 +73,14 @@ def stand_ins(step: PlannedStep, fake: FakeTensorMode) -> dict[str, Any]:
         "sennit.objective.batch.Cutter.agree": lambda _, batch, local: take_rows(batch, 0, 1),
         "torch.distributed.pipelining.PipelineStage._warmup_backward_result": lambda *_, **__: torch.tensor([1]),
         # Numbers that the host would read from tensors.
-        "sennit.parallel.expert.dispatch.Dispatcher.plan": partial(even_trip, step),
+        "sennit.parallel.expert.dispatch.Dispatcher.plan": partial(even_dispatch, step),
         "sennit.parallel.pipeline.schedule.Scheduler._forward": lambda *received, place: forward(
             *received, place=next(places)
         ),
         "sennit.parallel.zero.update._squared_norm": lambda _: 1.0,
         "sennit.engine.step.Step.all_reduce": sums,
         # The experts take the path that they take on a GPU.
-        "sennit.kernels.experts.grouped.supports": lambda *_: True,
+        "sennit.kernels.experts.grouped.GroupedBackend.suits": staticmethod(lambda *_: True),
     }
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from sennit.kernels.cpu.matmul import multiply
+from sennit.kernels.cpu import matmul
 
 # glibc then keeps freed memory. Otherwise page faults swamp the comparison, to the cost of whoever allocates most.
 ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "OMP_NUM_THREADS": "1"}
@@ -45,13 +45,13 @@ Batch = dict[str, torch.Tensor]
 
 class Job(NamedTuple):
     title: str
-    target: float
-    """The fastest peer's time over Sennit's."""
     shape: str = "fine"
     recompute: bool = False
     padded: bool = False
     lora: bool = False
     slow_link: bool = False
+    target: float = 1.0
+    """The fastest peer's time over Sennit's."""
 
     def batch(self, number: int) -> Batch:
         generator = torch.Generator().manual_seed(number)
@@ -65,12 +65,12 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "fine": Job("64 experts, top-8", 1.25),
-    "coarse": Job("8 experts, top-2", 1.2, shape="coarse"),
-    "recompute": Job("with recomputation", 1.35, recompute=True),
-    "padded": Job("padded chats", 1.7, padded=True),
-    "lora": Job("LoRA", 1.5, lora=True),
-    "slow-link": Job("over a slow link", 2.2, slow_link=True),
+    "fine": Job("64 experts, top-8"),
+    "coarse": Job("8 experts, top-2", shape="coarse"),
+    "recompute": Job("with checkpointing", recompute=True),
+    "padded": Job("padded chats", padded=True, target=1.5),
+    "lora": Job("LoRA", lora=True),
+    "slow-link": Job("over a slow link", slow_link=True, target=2.2),
 }
 
 
@@ -94,6 +94,11 @@ def count_labels(batch: Batch) -> int:
 def bytes_to_remote_experts(shape: Shape, dtype: torch.dtype) -> float:
     """In a step of all ranks, with a copy of a token for each remote expert: out and back, forward and backward."""
     return ROWS * LENGTH * shape.k * (1 - 1 / RANKS) * HIDDEN * dtype.itemsize * 4 * LAYERS
+
+
+def use_one_matmul_library() -> None:
+    """On AMD's processors Sennit would multiply fp32 in oneDNN, at twice the speed of the peers' `torch.mm`."""
+    matmul.HAS_ONEDNN = False
 
 
 def restart_with_a_steady_allocator() -> None:
@@ -161,5 +166,5 @@ def products_alone(sizes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> dict
             if layer.grad_weight:
                 product(to_output.T, hidden, out=to_weight)
 
-    ways = torch.mm, lambda left, right, out: multiply(left, right)
+    ways = torch.mm, lambda left, right, out: matmul.multiply(left, right)
     return {label: partial(run, way) for label, way in zip(PRODUCTS, ways, strict=True)}

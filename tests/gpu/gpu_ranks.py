@@ -3,7 +3,7 @@
 import os
 import pickle
 import tempfile
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,10 +25,15 @@ needs_hardware = pytest.mark.skipif(REHEARSING, reason="the stand-in cannot run 
 needs_even_ranks = pytest.mark.skipif(RANKS % 2 == 1, reason=f"tp=2 and pp=2 do not divide {RANKS} ranks")
 
 
+def without_trials():
+    """Each new shape would take a minute or two. So `kernels="auto"` gets no time, and takes PyTorch's operators."""
+    return mock.patch("sennit.kernels.selection.choice.TRIAL_SECONDS", 0)
+
+
 def device_here():
     """Within it, this process has a GPU."""
     if not REHEARSING:
-        return nullcontext()
+        return without_trials()
     from stand_in import StandIn
 
     return StandIn()
@@ -64,7 +69,7 @@ def _sharing_rank(rank, folder):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(seconds=TIMEOUT))
     function, args = pickle.loads((folder / "call").read_bytes())
     device = torch.device("cpu" if REHEARSING else "cuda:0")
-    with mock.patch("sennit.core.world._choose_device", return_value=device), _through_the_host():
+    with mock.patch("sennit.core.world._choose_device", return_value=device), _through_the_host(), without_trials():
         (folder / str(rank)).write_bytes(pickle.dumps(function(*args)))
     dist.barrier()
     dist.destroy_process_group()

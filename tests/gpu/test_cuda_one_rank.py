@@ -12,8 +12,8 @@ import sennit
 from families import BALANCED, MOE, WITH_BALANCE_LOSS, awkward_batches, ragged_batch, tiny_model
 from kernel_cases import ACTIVATIONS, make_case, run_case
 from parity import TOLERANCE, train_engine, train_reference
-from sennit.kernels.experts import grouped
 from sennit.kernels.experts.function import fused_experts
+from sennit.kernels.experts.grouped import GroupedBackend
 from sennit.kernels.experts.reference import reference_experts
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +31,7 @@ def device():
 def test_grouped_products_equal_the_reference(tokens, experts, kind, transposed):
     choices, tensors, *rest = make_case(tokens, experts, 3, kind, transposed, biased=transposed, hidden=64, width=48)
     case = (choices, [tensor.bfloat16().float() for tensor in tensors], *rest)
-    with mock.patch.object(grouped, "forward", wraps=grouped.forward) as path:
+    with mock.patch.object(GroupedBackend, "forward", autospec=True, side_effect=GroupedBackend.forward) as path:
         got = run_case(fused_experts, case, "cuda", torch.bfloat16)
     assert path.called or torch.cuda.get_device_capability() < (8, 0)
     # A clamp's derivative jumps, so a rounded input can change it whole.

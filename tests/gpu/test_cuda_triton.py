@@ -1,4 +1,4 @@
-"""The Triton kernels and compile=True, on a GPU."""
+"""The Triton kernels, their trials, and compile=True, on a GPU."""
 
 from functools import partial
 from importlib.util import find_spec
@@ -8,9 +8,12 @@ import torch
 from gpu_ranks import needs_hardware
 
 import reference
+import sennit
 from families import ragged_batch, tiny_model
 from parity import TOLERANCE, train_engine, train_reference
-from triton_cases import LAYERS, PRODUCT_LAYERS, check_layer, check_main_grads, check_steps
+from quantized_cases import adapted
+from sennit.optim import LeanAdamW
+from triton_cases import GEMM_LAYERS, LAYERS, check_layer, check_main_grads
 
 pytestmark = [
     pytest.mark.gpu,
@@ -19,26 +22,34 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("knows_routed", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
-def test_the_layer_equals_the_reference(name, knows_routed):
-    check_layer(name, torch.bfloat16, "cuda", knows_routed)
+def test_the_steps_around_grouped_mm_equal_the_reference(name):
+    check_layer(LAYERS[name], torch.bfloat16, "cuda", False, "torch")
 
 
-@pytest.mark.parametrize("knows_routed", [False, True])
-@pytest.mark.parametrize("name", PRODUCT_LAYERS)
-def test_tritons_products_equal_the_reference(name, knows_routed):
-    check_layer(name, torch.bfloat16, "cuda", knows_routed, "triton")
+@pytest.mark.parametrize("name", GEMM_LAYERS)
+def test_the_grouped_gemms_equal_the_reference(name):
+    check_layer(GEMM_LAYERS[name], torch.bfloat16, "cuda", True, "triton")
 
 
-def test_tritons_products_sum_into_the_main_gradient():
+def test_the_gemms_sum_into_the_main_gradient():
     check_main_grads(torch.bfloat16, "cuda")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("rows", "width", "k"), [(1, 1, 1), (37, 100, 3), (4099, 768, 8)])
-def test_each_kernel_equals_its_pytorch_step(rows, width, k, dtype):
-    check_steps(rows, width, k, dtype, "cuda")
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_no_candidate_fails_its_trial(quantize, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    make_model = partial(tiny_model, "qwen3_moe", hidden_size=256, moe_intermediate_size=128)
+    model = adapted(make_model) if quantize else make_model()
+    optimizer = LeanAdamW(model.parameters())
+    selection = sennit.parallelize(model, optimizer, precision="bf16", quantize=quantize)._selection
+    verdicts = {
+        (str(operation), each.name): selection.verdict(operation, each)
+        for operation, candidates in selection.candidates.items()
+        for each in candidates
+    }
+    assert not {job: each for job, each in verdicts.items() if each.outcome in ("wrong", "failed")}
+    assert all(selection.verdict(*chosen).outcome == "right" for chosen in selection.chosen.items())
 
 
 @pytest.mark.parametrize("option", [{"kernels": "triton"}, {"compile": True}], ids=str)

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sennit.core.world import Group
-from sennit.kernels.cross_entropy.summed import FusedLoss, LogitTransform, VocabShard, summed_cross_entropy
+from sennit.kernels.cross_entropy.softmax import LogitTransform
+from sennit.kernels.cross_entropy.summed import FusedLoss, VocabShard, summed_cross_entropy
 from sennit.parallel.tensor.logits import lazy_logits
 from sennit.parallel.tensor.vocabulary import VocabParallel
 

@@ -16,10 +16,13 @@ from families import ragged_batch, tiny_model
 from harness import on_ranks
 from parity import record, train_reference
 from planted import LOADS, PlantedNorm
+from sennit.bench.kernel_table import try_kernels
+from sennit.bench.settings import BenchSettings
 from sennit.kernels import table
 from sennit.kernels.selection import child, choice
 from sennit.kernels.selection.trial import Verdict, describe_difference
 from sennit.model import norms
+from sennit.train.settings import TrainOptions
 from stand_in import StandIn
 from triton_cases import needs_triton
 
@@ -116,6 +119,16 @@ def choose_on_two_kinds(cache):
 
 def test_ranks_with_different_cards_take_what_is_right_on_all(tmp_path):
     assert on_ranks(choose_on_two_kinds, 2, tmp_path) == ["slow", "slow"]
+
+
+def test_the_kernel_table_shows_every_verdict_and_the_choice(tmp_path):
+    LLAMA().config.save_pretrained(tmp_path)
+    settings = BenchSettings(str(tmp_path), seq_len=8, kernel_table=True)
+    with pytest.raises(sennit.OptionError, match="this machine has none"):
+        try_kernels(settings, TrainOptions())
+    with with_planted(tmp_path, ("unsteady", "quick")), timed({"quick": 1, "unsteady": None}):
+        lines = [" ".join(line.split()) for line in str(try_kernels(settings, TrainOptions())).splitlines()]
+    assert {"* quick right, 1.000 ms", "unsteady wrong", "plain right, 9.000 ms"} <= set(lines)
 
 
 def test_a_row_of_zeros_must_be_exact_and_nan_is_never_right():

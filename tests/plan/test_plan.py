@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import tomllib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,9 +21,10 @@ from sennit.core.layout import Layout
 from sennit.model.lora import add_lora
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
+from sennit.plan.listing import layout_flags
 from sennit.plan.search import best_layouts, estimate
 from sennit.plan.timing import _share_between_hosts
-from sennit.plan.workload import Speeds, Workload, parse_bytes
+from sennit.plan.workload import USABLE, Speeds, Workload, parse_bytes, parse_tokens
 
 CONFIG = {"num_hidden_layers": 3, "tie_word_embeddings": True}
 
@@ -161,6 +163,39 @@ def test_a_large_model_fits_by_the_cheapest_savings(qwen3_30b, asked, chosen, ca
     plan = json.loads(capsys.readouterr().out)
     print(flags := plan["layouts"][0]["flags"], plan["layouts"][0])
     assert plan["parameters"] > 30.5e9 and chosen in flags and ("quantize" in flags) == ("quantize" in asked)
+
+
+def test_lora_is_suggested_before_a_large_offload(qwen3_30b, capsys):
+    assert main(["plan", qwen3_30b, "--ranks", "1", "--memory", "80GiB", "--top", "1", "--tokens", "1B"]) == 0
+    text = capsys.readouterr().out
+    assert text.index("GPUs: --lora-rank 8 --micro-batch") < text.index("--offload optimizer")
+    # A checkpoint has 12 bytes for each of 30.5 billion parameters, and the export has 2.
+    assert "341.2 GiB a checkpoint and 56.9 GiB for the export" in text and "1,000,000,000 tokens" in text
+
+
+def test_the_least_recomputation_that_fits_is_chosen():
+    options, chosen = Options(precision="bf16", micro_batch=4), []
+    model = sennit.open_model(tiny_config("qwen3_moe", num_hidden_layers=12, num_experts_per_tok=4))
+    task = Workload(1, 8, 2**40, 4, 512, "cuda", replace(Speeds.usual("cuda", "bf16"), least_block_seconds=0))
+    anatomy = Anatomy(model, task, options, torch.bfloat16)
+    for _ in range(4):
+        (best,) = best_layouts(anatomy, task, options, 1)
+        chosen.append(layout_flags(best).replace("--micro-batch 4", "").strip())
+        task = replace(task, memory=int((sum(best.memory) - 1) / USABLE))
+    assert chosen == ["", "--recompute-keeps dense", "--recompute-keeps attention", "--recompute"]
+
+
+def test_muon_a_global_balance_and_dpo_take_longer():
+    def seconds(optimizer="adamw", objective="sft", **settings):
+        task, options = replace(task_for(2), objective=objective), Options(micro_batch=2, **settings)
+        return estimate(Anatomy(opened(), task, options, torch.float32), task, options, optimizer).seconds
+
+    assert seconds() < seconds(balance="global") < seconds(objective="dpo") and seconds() < seconds("muon")
+
+
+@pytest.mark.parametrize(("text", "tokens"), [("50M", 5e7), (" 1.5 b", 15e8), ("300,000", 3e5), ("2e9", 2e9)])
+def test_tokens_as_people_type_them(text, tokens):
+    assert parse_tokens(text) == tokens
 
 
 def test_the_flags_keep_overrides_and_too_little_host_memory_is_named(tmp_path, capsys):

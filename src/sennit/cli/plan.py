@@ -4,6 +4,7 @@ import json as json_format
 import shlex
 import sys
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -139,7 +140,7 @@ def plan(
     is_adapter = bool(AdapterFolder.at(model))
 
     def best(lora_rank: int | None, options: Options, ways: list[Saving], count: int) -> list[Estimate]:
-        skeleton = build_model(config, trust_remote_code, {})
+        skeleton = build_model(deepcopy(config), trust_remote_code, {})
         require_trainable(skeleton, model, task.seq_len)
         for tower in find_towers(skeleton).values():
             tower.requires_grad_(False)  # As in a new run.

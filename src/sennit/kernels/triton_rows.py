@@ -6,6 +6,8 @@ source, or `embedding_bag`, which also loads the places that are empty.
 Rows are numbered in int64, because a tensor may have more than 2**31 elements.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,11 +15,14 @@ from torch import Tensor
 TILE = 2048
 """Elements for one program: 16 for each thread of its four warps."""
 
+WITH_FMA = {"enable_fp_fusion": True}
+"""Every launch names this setting, since Triton 3.9 warns that its default will change."""
 
-def tiling(width: int) -> dict[str, int]:
+
+def tiling(width: int) -> dict[str, Any]:
     # A width such as 768 fills three tiles of 256, but would leave a quarter of one tile of 1,024 idle.
     columns = min(triton.next_power_of_2(width), 256)
-    return {"ROWS": TILE // columns, "COLUMNS": columns}
+    return {"ROWS": TILE // columns, "COLUMNS": columns} | WITH_FMA
 
 
 def grid_of(count: int, width: int) -> tuple[int, int]:
@@ -44,7 +49,9 @@ def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
     rows = with_dense_rows(rows)
     (count, k), width = places.shape, rows.shape[1]
     result = rows.new_empty(count, width)
-    _sum[grid_of(count, width)](rows, places.contiguous(), result, count, k, rows.stride(0), width, **tiling(width))
+    # Left to itself, the assembler spills a register to reach a round number.
+    settings = tiling(width) | {"maxnreg": 128}
+    _sum[grid_of(count, width)](rows, places.contiguous(), result, count, k, rows.stride(0), width, **settings)
     return result
 
 

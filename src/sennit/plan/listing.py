@@ -14,7 +14,7 @@ def layout_flags(estimate: Estimate) -> str:
     """Leaves out what is the default, but for `micro_batch`, whose default follows from other things."""
     given = {name: value for name, value in estimate.choice.items() if value != 1 or name == "micro_batch"}
     del given["offload"]
-    del given["recompute"]
+    given.pop("recompute", None)
     if given["recompute_keeps"] == "input":
         del given["recompute_keeps"]
     given |= {"offload": ",".join(offload)} if (offload := estimate.step.options.offload) else {}

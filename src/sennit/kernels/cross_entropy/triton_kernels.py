@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sennit.kernels.cross_entropy.softmax import Softmax
+from sennit.kernels.triton_rows import WITH_FMA
 
 COLUMNS = 4096
-WARPS = 8
+SETTINGS = {"num_warps": 8} | WITH_FMA
 
 
 class TritonSoftmax(Softmax):
@@ -23,7 +24,7 @@ class TritonSoftmax(Softmax):
     def statistics(self) -> tuple[Tensor, Tensor]:
         tokens, width = self.product.shape
         top, mass = (self.product.new_empty(tokens, 1, dtype=torch.float32) for _ in range(2))
-        _statistics[(tokens,)](self.product, self.bias, top, mass, *self._constants(), width, COLUMNS, num_warps=WARPS)
+        _statistics[(tokens,)](self.product, self.bias, top, mass, *self._constants(), width, COLUMNS, **SETTINGS)
         return top, mass
 
     def errors(self, top: Tensor, mass: Tensor, weights: Tensor, labels: Tensor, label_weights: Tensor) -> Tensor:
@@ -31,7 +32,7 @@ class TritonSoftmax(Softmax):
         by_token = (each.contiguous() for each in (top, weights / mass, labels, label_weights))
         launch = _errors[(tokens, triton.cdiv(width, COLUMNS))]
         # The logits are passed as source and as target, though they are one tensor.
-        launch(self.product, self.product, self.bias, *by_token, *self._constants(), width, COLUMNS, num_warps=WARPS)
+        launch(self.product, self.product, self.bias, *by_token, *self._constants(), width, COLUMNS, **SETTINGS)
         return self.product
 
     def _constants(self) -> tuple[float, float | None]:

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sennit.kernels.packing import PackedStack, nibble_values
+from sennit.kernels.triton_rows import WITH_FMA
 
 ROWS, COLUMNS = 16, 128
 
@@ -34,7 +35,7 @@ def dequantize(stack: PackedStack) -> Tensor:
     height, width = stack.packing.rows, stack.packing.columns
     result = torch.empty(len(stack), height * width, dtype=stack.dtype, device=stack.experts.device)
     grid = triton.cdiv(height, ROWS), triton.cdiv(width, COLUMNS), len(stack)
-    _dequantize[grid](result, *operands_of(stack, COLUMNS), height, width, ROWS, COLUMNS)
+    _dequantize[grid](result, *operands_of(stack, COLUMNS), height, width, ROWS, COLUMNS, **WITH_FMA)
     result = result.view(len(stack), height, width)
     return result.mT if stack.packing.transposed else result
 

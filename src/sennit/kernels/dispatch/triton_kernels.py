@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sennit.kernels.dispatch.rows import Itinerary, Message, Rows, slot_type
-from sennit.kernels.triton_rows import gather_rows, grid_of, own_rows, sum_rows, tiling, with_dense_rows
+from sennit.kernels.triton_rows import WITH_FMA, gather_rows, grid_of, own_rows, sum_rows, tiling, with_dense_rows
 
 CHOICES_AT_ONCE = 2048
 
@@ -26,7 +26,8 @@ class TritonRows(Rows):
         places = homes.new_empty(tokens, k, dtype=torch.int32)
         wide = triton.next_power_of_2(k)
         sizes = tokens, no_slot, k, wide, max(1, CHOICES_AT_ONCE // wide)
-        _plan[(len(sent_to) + 1,)](homes.contiguous(), first_rows, sent, slots, places, *sizes, num_warps=8)
+        grid = (len(sent_to) + 1,)
+        _plan[grid](homes.contiguous(), first_rows, sent, slots, places, *sizes, num_warps=8, **WITH_FMA)
         return Itinerary(tokens, sent_to, sent, slots, places)
 
     def pack(self, hidden: Tensor, top_k_weights: Tensor, itinerary: Itinerary) -> Tensor:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sennit.kernels.experts.activation import Gate
 from sennit.kernels.packing import PackedStack
 from sennit.kernels.table import Gpu
 
@@ -19,24 +20,30 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     """Steps of the sum whose operands are on their way into shared memory at once."""
+    registers: int | None = None
+    """For each thread. Without a limit, the assembler may spill one to reach a round number."""
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}x{self.depth}"
 
-    def keywords(self) -> dict[str, int]:
+    def keywords(self) -> dict[str, int | None]:
         sides = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
-        return sides | {"num_warps": self.warps, "num_stages": self.stages}
+        return sides | {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
-    def for_matmul(self, stack: Tensor | PackedStack, epilogue: str | None) -> "Tile":
+    def for_matmul(self, stack: Tensor | PackedStack, epilogue: str | None, gate: Gate | None) -> "Tile":
         _, inner, width = stack.shape
         # The activation's gradients take more registers than the sum itself.
-        columns = min(self.columns, 128) if epilogue == "gradients" else self.columns
+        columns = self.columns
+        if epilogue == "gradients":
+            columns = min(columns, 64 if gate and gate.interleaved else 128)
         return self._replace(columns=_fitted(columns, width), depth=_fitted(self.depth, inner))
 
     def for_gradient(self, height: int, width: int, gathers: bool) -> "Tile":
         # Here the sum runs over the gathered rows. Loading their numbers first takes up half of the stages.
         stages = 2 * self.stages - 1 if gathers else self.stages
-        return self._replace(rows=_fitted(self.rows, height), columns=_fitted(self.columns, width), stages=stages)
+        # The old total is loaded beside the new one, and the registers hold both only up to this width.
+        columns = min(self.columns, 128)
+        return self._replace(rows=_fitted(self.rows, height), columns=_fitted(columns, width), stages=stages)
 
 
 def tiles_for(gpu: Gpu, dtype: torch.dtype, is_quantized: bool) -> list[Tile]:
@@ -45,7 +52,7 @@ def tiles_for(gpu: Gpu, dtype: torch.dtype, is_quantized: bool) -> list[Tile]:
         return [Tile(64, 64, 16, 8, 2)]
     if is_quantized:
         # A tile of weights is dequantized once for each tile of rows, so these have many rows and few weights.
-        return [Tile(128, 64, 64, 8, 3), Tile(64, 64, 64, 4, 3)]
+        return [Tile(128, 64, 64, 8, 3, registers=255), Tile(64, 64, 64, 4, 3, registers=255)]
     tiles = [Tile(128, 128, 64, 8, 3), Tile(64, 128, 32, 4, 4)]
     if gpu.capability[0] in (9, 10):
         tiles.insert(1, Tile(128, 256, 64, 8, 3))

@@ -61,7 +61,8 @@ class TritonBackend:
         transposed = down.backward_stack
         if gate := spec.activation.gate:
             weighted: Any = gemms.new_rows(down.inputs, hidden) if any(down.main_grads[:2]) else None
-            terms = gemms.new_rows(gemms.column_tiles(transposed, "gradients"), hidden, dtype=torch.float32)
+            column_tiles = gemms.column_tiles(transposed, "gradients", gate)
+            terms = gemms.new_rows(column_tiles, hidden, dtype=torch.float32)
             grad_preact = gemms.matmul(
                 grad_result, transposed, down_update, None, "gradients", gate, weighted, preact, terms
             )

@@ -12,7 +12,7 @@ from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.experts.tiles import Tile
 from sennit.kernels.experts.triton_routes import SortedSlots
 from sennit.kernels.packing import PackedStack
-from sennit.kernels.triton_rows import with_dense_rows
+from sennit.kernels.triton_rows import WITH_FMA, with_dense_rows
 
 
 class ByToken(NamedTuple):
@@ -37,8 +37,8 @@ class Gemms:
     def new_rows(self, width: int, like: Tensor, **keywords: Any) -> Tensor:
         return like.new_empty(len(self._routes.slots), width, **keywords)
 
-    def column_tiles(self, stack: Tensor | PackedStack, epilogue: str | None) -> int:
-        return triton.cdiv(stack.shape[2], self._tile.for_matmul(stack, epilogue).columns)
+    def column_tiles(self, stack: Tensor | PackedStack, epilogue: str | None, gate: Gate | None) -> int:
+        return triton.cdiv(stack.shape[2], self._tile.for_matmul(stack, epilogue, gate).columns)
 
     def matmul(
         self,
@@ -55,7 +55,7 @@ class Gemms:
         """`triton_gemms.matmul` describes the arguments."""
         source, layout = self._operand(source)
         experts, inner, width = stack.shape
-        tile = self._tile.for_matmul(stack, epilogue)
+        tile = self._tile.for_matmul(stack, epilogue, gate)
         result = self.new_rows(width if preact is None else preact.shape[1], source)
         if isinstance(stack, PackedStack):
             along_inner = stack.packing.transposed
@@ -88,6 +88,7 @@ class Gemms:
             WIDTH=width,
             **stored,
             **tile.keywords(),
+            **WITH_FMA,
         )
         return result
 
@@ -105,7 +106,7 @@ class Gemms:
             grid = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns), experts
             tensors = lefts, rights, self._routes.slots, self._routes.bounds, gradient
             layouts = left_layout, right_layout, gradient.stride()
-            triton_gemms.add_gradient[grid](*tensors, overwrite, *layouts, height, width, **tile.keywords())
+            triton_gemms.add_gradient[grid](*tensors, overwrite, *layouts, height, width, **tile.keywords(), **WITH_FMA)
 
         main_grad.submit(work)
 

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sennit.kernels.experts.operands import sort_keys
+from sennit.kernels.triton_rows import WITH_FMA
 
 BLOCK = 512
 
@@ -25,14 +26,15 @@ class SortedSlots(NamedTuple):
         places = torch.empty(top_k_index.shape, dtype=torch.int32, device=slots.device)
         bounds = torch.empty(experts + 1, dtype=torch.int32, device=slots.device)
         grid = (triton.cdiv(max(len(slots), experts + 1), BLOCK),)
-        _locate[grid](chosen, slots, places, bounds, len(slots), experts, BLOCK)
+        _locate[grid](chosen, slots, places, bounds, len(slots), experts, BLOCK, **WITH_FMA)
         return cls(slots if routed is None else slots[:routed], places, bounds)
 
     def routing_gradient(self, terms: Tensor, of_bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         """[tokens, k]: for each choice, the sum of its row of `terms` and of `of_bias`, which is [count, 1]."""
         result = torch.empty(self.places.shape, dtype=dtype, device=terms.device)
         total = result.numel()
-        _sum_terms[(triton.cdiv(total, BLOCK),)](terms, of_bias, self.places, result, total, terms.shape[1], BLOCK)
+        grid = (triton.cdiv(total, BLOCK),)
+        _sum_terms[grid](terms, of_bias, self.places, result, total, terms.shape[1], BLOCK, **WITH_FMA)
         return result
 
 

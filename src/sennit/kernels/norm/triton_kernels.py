@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sennit.kernels.norm.reference import differentiable_gradients
-from sennit.kernels.triton_rows import own_rows
+from sennit.kernels.triton_rows import WITH_FMA, own_rows
 
 TILE = 2048
 MOST_PROGRAMS = 512
@@ -44,9 +44,10 @@ class TritonRMSNorm(torch.autograd.Function):
         return grad_input, None if sums is None else sums.sum(0), None, None
 
 
-def _tiling(width: int) -> dict[str, int]:
+def _tiling(width: int) -> dict[str, Any]:
     columns = triton.next_power_of_2(width)
-    return {"WIDTH": width, "ROWS": max(1, TILE // columns), "COLUMNS": columns, "num_warps": max(4, columns // 512)}
+    sizes = {"WIDTH": width, "ROWS": max(1, TILE // columns), "COLUMNS": columns}
+    return sizes | {"num_warps": max(4, columns // 512)} | WITH_FMA
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sennit.kernels.triton_rows import WITH_FMA
+
 TILE = 1024
 
 
@@ -20,7 +22,7 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor, pairs: int, transposed: bool
     sizes = total, count, length, length * (len(cos) > 1), *heads.stride()[:3]
     widths = width, pairs, cos.shape[2], vectors, columns
     _rotate[(triton.cdiv(total, vectors),)](
-        heads, cos.contiguous(), sin.contiguous(), result, *sizes, transposed, *widths
+        heads, cos.contiguous(), sin.contiguous(), result, *sizes, transposed, *widths, **WITH_FMA
     )
     return result
 
