@@ -27,6 +27,7 @@ nav:
       - bench.md
       - report.md
       - gpu.md
+      - kernels.md
       - clusters.md
   - Reference:
       - reference.md

@@ -32,10 +32,9 @@ class Tile(NamedTuple):
 
     def for_matmul(self, stack: Tensor | PackedStack, epilogue: str | None, gate: Gate | None) -> "Tile":
         _, inner, width = stack.shape
-        # The activation's gradients take more registers than the sum itself.
-        columns = self.columns
-        if epilogue == "gradients":
-            columns = min(columns, 64 if gate and gate.interleaved else 128)
+        # The activation's gradients take more registers than the sum itself, and so does parting interleaved columns.
+        widest = 256 // (2 if epilogue == "gradients" else 1) // (2 if gate and gate.interleaved else 1)
+        columns = min(self.columns, widest)
         return self._replace(columns=_fitted(columns, width), depth=_fitted(self.depth, inner))
 
     def for_gradient(self, height: int, width: int, gathers: bool) -> "Tile":
