@@ -8,9 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
 import sennit
-from families import ragged_batch, tiny_model
-from packed import assert_documents_equal
-from parity import assert_parity
+from families import tiny_model
+from packed import assert_documents_equal, packed_batch
 
 
 class Counting(TorchDispatchMode):
@@ -29,9 +28,9 @@ class Counting(TorchDispatchMode):
 def test_what_is_kept_is_computed_once(keeps, attention_runs, router_runs):
     model = tiny_model("mixtral", num_hidden_layers=1)
     engine = sennit.parallelize(model, reference.sgd(model), recompute=True, recompute_keeps=keeps)
-    engine.step(ragged_batch(2, 9))
+    engine.step(packed_batch([4, 4]))
     with Counting() as counting:
-        engine.step(ragged_batch(2, 9))
+        engine.step(packed_batch([4, 4]))
     assert counting.runs["_scaled_dot_product_flash_attention_for_cpu"] == attention_runs
     assert counting.runs["topk"] == router_runs
 
@@ -48,7 +47,7 @@ def test_what_is_kept_is_computed_once(keeps, attention_runs, router_runs):
 )
 @pytest.mark.sweep(4)
 def test_equal_to_one_process(family, options):
-    assert_parity(partial(tiny_model, family), 2, **options)
+    assert_documents_equal(partial(tiny_model, family), 2, **options)
 
 
 def test_packed_documents_keep_their_attention():

@@ -168,7 +168,7 @@ def test_a_large_model_fits_by_the_cheapest_savings(qwen3_30b, asked, chosen, ca
 def test_lora_is_suggested_before_a_large_offload(qwen3_30b, capsys):
     assert main(["plan", qwen3_30b, "--ranks", "1", "--memory", "80GiB", "--top", "1", "--tokens", "1B"]) == 0
     text = capsys.readouterr().out
-    assert text.index("GPUs: --lora-rank 8 --micro-batch") < text.index("--offload optimizer")
+    assert text.index("GPUs: --lora-rank 8 --") < text.index("--offload optimizer")
     # A checkpoint has 12 bytes for each of 30.5 billion parameters, and the export has 2.
     assert "341.2 GiB a checkpoint and 56.9 GiB for the export" in text and "1,000,000,000 tokens" in text
 
@@ -176,7 +176,7 @@ def test_lora_is_suggested_before_a_large_offload(qwen3_30b, capsys):
 def test_the_least_recomputation_that_fits_is_chosen():
     options, chosen = Options(precision="bf16", micro_batch=4), []
     model = sennit.open_model(tiny_config("qwen3_moe", num_hidden_layers=12, num_experts_per_tok=4))
-    task = Workload(1, 8, 2**40, 4, 512, "cuda", replace(Speeds.usual("cuda", "bf16"), least_block_seconds=0))
+    task = Workload(1, 8, 2**40, 4, 1024, "cuda", replace(Speeds.usual("cuda", "bf16"), least_block_seconds=0))
     anatomy = Anatomy(model, task, options, torch.bfloat16)
     for _ in range(4):
         (best,) = best_layouts(anatomy, task, options, 1)

@@ -86,6 +86,7 @@ class Anatomy:
             kept = measure(model, listed, roots, task.seq_len, self.dtype, task.device, mixers)
         except Exception as error:  # The model's own code can raise anything.
             raise ModelError(f"{type(model).__name__} does not run on token ids alone ({error!r}).") from error
+        self.attends_by_document = by_document
         self.may_share_rows = by_document and not self.context.findings.cannot_share
         self._kept_outside, alike = kept.pop(OUTSIDE), dict[Any, ModelPiece]()
         self.blocks: list[ModelPiece] = []

@@ -141,7 +141,8 @@ def _ways_to_recompute(anatomy: Anatomy, way: Saving) -> list[dict[str, Any]]:
         return [{}]
     offloads_blocks = {"weights", "activations"} & {*way.offload}
     only_experts = [{"recompute_keeps": "dense"}] if anatomy.has_experts and not offloads_blocks else []
-    return [{}, *only_experts, {"recompute_keeps": "attention"}, {"recompute": True}]
+    but_attention = [{"recompute_keeps": "attention"}] if anatomy.attends_by_document else []
+    return [{}, *only_experts, *but_attention, {"recompute": True}]
 
 
 def _fullest(step: PlannedStep) -> Memory:
