@@ -297,6 +297,8 @@ class StandIn(TorchDispatchMode):
                 return (end.time - self.time) * 1000
 
         class Stream:
+            stream_id = device_index = device_type = 0
+
             def __init__(self, *_, **__):
                 self.wait_stream = self.wait_event = lambda _: None
 
@@ -329,7 +331,8 @@ class StandIn(TorchDispatchMode):
         }
         for name, value in {
             **{name: partial(lambda answer, *_, **__: answer, answer) for name, answer in answers.items()},
-            **dict.fromkeys(["set_device", "device", "stream", "empty_cache"], nothing),
+            # Dynamo refuses one object under several of torch's names.
+            **{name: partial(nothing) for name in ("set_device", "device", "stream", "empty_cache")},
             "_initialized": True,
             "Event": Event,
             "Stream": Stream,
@@ -356,6 +359,8 @@ class StandIn(TorchDispatchMode):
             with self._setting(is_cpu_check=num_classes >= 0):
                 return one_hot(tensor, num_classes)
 
+        if hasattr(torch.optim.Optimizer, check := "_accelerator_graph_capture_health_check"):
+            yield torch.optim.Optimizer, check, lambda _: None
         yield torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", staticmethod(grouped)
 
         def varlen_attn(query, key, value, bounds, key_bounds, longest, longest_key, *, scale, window_size, **gqa):
@@ -442,5 +447,6 @@ def _storage(tensor):
 
 
 if __name__ == "__main__":
-    with StandIn(), small_trials():
+    # A build for CUDA would make its generators on a real GPU.
+    with StandIn(), small_trials(), mock.patch.object(torch.backends.cuda, "is_built", return_value=False):
         worker.main()

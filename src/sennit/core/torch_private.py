@@ -107,6 +107,16 @@ def intercept_calls(module: nn.Module, around: Callable[..., Any]) -> None:
     vars(module)["_call_impl"] = call
 
 
+# Pipelines.
+
+
+def stage_inputs(stage: Any, micro_batch: int) -> list[Tensor]:
+    """What a stage has received for a micro-batch that has not been through backward."""
+    if hasattr(stage, "fwd_cache"):
+        return stage.fwd_cache[micro_batch][1]
+    return stage._forward_chunk_states[micro_batch].input_values
+
+
 # FSDP.
 
 
@@ -150,9 +160,11 @@ def _give_all_a_gradient(parameters: list[Any]) -> None:
     """All get the same type: fp32 if any has a sum from earlier micro-batches, and else the type of the pass."""
     without_sum = [parameter for parameter in parameters if parameter.unsharded_accumulated_grad is None]
     for parameter in without_sum:
-        if parameter.unsharded_param.grad is None:
-            parameter.unsharded_param.grad = torch.zeros_like(parameter.unsharded_param)
-        if len(without_sum) < len(parameters):
+        whole = parameter.unsharded_param
+        if whole.grad is None:
+            whole.grad = torch.zeros_like(whole, dtype=whole.grad_dtype)
+        # By torch 2.16 the sum is `grad` itself, and FSDP gives all one type.
+        if len(without_sum) < len(parameters) and hasattr(parameter, "to_accumulated_grad_if_needed"):
             parameter.to_accumulated_grad_if_needed()
 
 

@@ -66,7 +66,7 @@ class PipelineParallel:
             if here.failure:
                 failures.append(here.failure)
             if here.is_last:
-                return result.reshape(1) * (scale or 1)
+                return result.float().reshape(1) * (scale or 1)
             rows = zip(result, messages[stage], strict=True)
             return tuple(F.pad(tensor.flatten(), (0, length - tensor.numel())) for tensor, (length, _) in rows)
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed import pipelining
 
-from sennit.core.torch_private import tree_map_only
+from sennit.core.torch_private import stage_inputs, tree_map_only
 from sennit.core.world import Group
 from sennit.errors import SennitError
 from sennit.kernels.experts.main_grad import MainGrad, Postponed
@@ -123,7 +123,7 @@ class _Stage(pipelining.PipelineStage):
         if not self.has_backward:
             return
         self.before_backward()
-        _, inputs = self.fwd_cache[bwd_chunk_id]
+        inputs = stage_inputs(self, bwd_chunk_id)
         super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
         # The stage before waits for a gradient of all that it sent. torch 2.11 fails if the loss did not use one.
         self.bwd_cache[bwd_chunk_id] = tuple(
