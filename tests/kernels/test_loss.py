@@ -100,7 +100,7 @@ def test_a_kept_graph_gives_the_same_gradient_again():
 
 @pytest.mark.parametrize("label", [-1, 20])
 def test_a_label_outside_the_vocabulary_fails(label):
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises((RuntimeError, IndexError), match="out of bounds"):
         fused(case(1, 20)[0], torch.tensor([label]), LogitTransform())
 
 

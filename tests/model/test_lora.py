@@ -18,8 +18,8 @@ from parity import assert_parity, record, train_reference
 from runs import column, command, write_inputs
 from sennit.cli import main
 from sennit.files.export import export_checkpoint
-from sennit.kernels.experts import grouped
 from sennit.kernels.experts.function import fused_experts
+from sennit.kernels.experts.grouped import GroupedBackend
 from sennit.kernels.experts.reference import reference_experts
 from sennit.model.lora import add_lora
 
@@ -44,7 +44,7 @@ def logits(model):
 @pytest.mark.parametrize("path", ["looped", "grouped"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_kernel_with_updates_equals_plain_autograd(monkeypatch, path, transposed):
-    monkeypatch.setattr(grouped, "supports", lambda *_: path == "grouped")
+    monkeypatch.setattr(GroupedBackend, "suits", lambda *_: path == "grouped")
     case = make_case(20, 3, 2, transposed=transposed, biased=True, rank=4)
     reference.assert_equal_tensors(run_case(fused_experts, case), run_case(reference_experts, case), 1e-5)
 
