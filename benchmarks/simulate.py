@@ -77,6 +77,7 @@ def stand_ins(step: PlannedStep, fake: FakeTensorMode) -> dict[str, Any]:
         "sennit.parallel.pipeline.schedule.Scheduler._forward": lambda *received, place: forward(
             *received, place=next(places)
         ),
+        "sennit.parallel.context.apply.ContextParallel.documents_of": lambda *_, **__: None,
         "sennit.parallel.zero.update._squared_norm": lambda _: 1.0,
         "sennit.engine.step.Step.all_reduce": sums,
         # The experts take the path that they take on a GPU.

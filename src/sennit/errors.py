@@ -27,3 +27,7 @@ class StorageError(SennitError):
 
 class RankError(SennitError):
     """A rank died or stopped answering."""
+
+
+class DivergenceError(SennitError):
+    """A run's loss has blown up, or its gradients are not finite."""

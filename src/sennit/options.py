@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -10,6 +10,27 @@ from sennit.errors import OptionError
 
 AXES = ("pp", "dp", "tp")
 OFFLOADS = ("optimizer", "weights", "activations")
+ELSEWHERE = {
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs num_epochs",
+    "steps": "max_steps",
+    "batch": "batch_size global_batch_size train_batch_size",
+    "micro_batch": "per_device_train_batch_size micro_batch_size gradient_accumulation_steps",
+    "seq_len": "max_length max_seq_length sequence_len cutoff_len",
+    "out": "output_dir",
+    "clip": "max_grad_norm",
+    "warmup": "warmup_ratio",
+    "lr_schedule": "lr_scheduler_type",
+    "recompute": "gradient_checkpointing",
+    "precision": "bf16 fp16",
+    "lora_rank": "lora_r",
+    "lora_targets": "lora_target_modules target_modules",
+    "save_every": "save_steps",
+    "eval_every": "eval_steps",
+    "keep": "save_total_limit",
+    "nproc": "nproc_per_node num_gpus",
+}
+"""What transformers, TRL and Axolotl call our options."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,8 +150,14 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str], kind: str) -> Non
     names = sorted(known)
     for name in given:
         if name not in names:
-            nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)
-            raise OptionError(f"There is no {kind} {name!r}. The nearest is {nearest[0]!r}.")
+            raise OptionError(f"There is no {kind} {name!r}. The nearest is {nearest_name(str(name), names)!r}.")
+
+
+def nearest_name(name: str, known: Collection[str]) -> str:
+    """By meaning if another trainer has that name, and else by spelling."""
+    others = {theirs: ours for ours, names in ELSEWHERE.items() if ours in known for theirs in names.split()}
+    (nearest,) = difflib.get_close_matches(name.lower().replace("-", "_"), [*known, *others], n=1, cutoff=0)
+    return nearest if nearest in known else others[nearest]
 
 
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

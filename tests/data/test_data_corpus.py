@@ -73,7 +73,7 @@ def test_the_summary_says_what_was_cut(tmp_path):
 def test_a_model_that_cannot_separate_documents(tmp_path):
     assert corpus_of(write(tmp_path / "a.jsonl", PAIRS), tmp_path, separates=False).sequences == len(PAIRS)
     corpus = corpus_of(write(tmp_path / "b.jsonl", NUMBERS), tmp_path, separates=False)
-    assert "cannot keep packed documents apart" in summary(corpus)
+    assert corpus.sequences == len(NUMBERS) and "No two documents share a sequence" in summary(corpus)
     assert "position_ids" not in epoch(corpus)
 
 

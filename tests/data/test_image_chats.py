@@ -160,7 +160,7 @@ def test_the_fingerprint_follows_the_images_and_not_their_folder(inputs, target,
         ({"messages": asking(image("a.png")), "images": ["b.png"]}, "places for 0 images, and 1"),
         ({"messages": asking({"type": "video", "video": "a.mp4"})}, "video and sound are not read"),
         ({"messages": chat("Draw", [image("a.png")])}, "an answer with an image"),
-        ({"messages": chat("What is <i>?", "A token.")}, "0 images, but 1 times <i>"),
+        ({"messages": chat("What is <i>?", "A token.")}, "has <i> in its text"),
     ],
 )
 def test_a_bad_image_stops_the_run_with_its_row(inputs, target, row, cause):

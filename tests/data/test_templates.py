@@ -9,6 +9,7 @@ import transformers
 
 from data_cases import TEMPLATE, byte_tokenizer, chat, corpus_of, epoch, learned, texts, write
 from sennit.cli import main
+from sennit.data.notes import Rules
 from sennit.data.summary import summary
 from sennit.errors import DataError
 from sennit.train.demo import write_untrained_model
@@ -52,7 +53,7 @@ def test_an_answer_that_the_template_cuts_is_not_learned(tmp_path, name, message
     assert f"Rows skipped {cause}" in summary(mix) and "Well?" not in str(texts(epoch(mix), tokenizer))
     with pytest.raises(DataError, match=cause):
         prepared(tmp_path, name, row)
-    assert f"Rows {cause}: 1" in summary(prepared(tmp_path, name, row, lenient=True)[0])
+    assert f"Rows {cause}: 1" in summary(prepared(tmp_path, name, row, rules=Rules.OF_DB1F3CF)[0])
 
 
 @pytest.mark.sweep(8)
@@ -79,7 +80,7 @@ def test_an_answer_of_weight_0_is_read_but_not_learned(tmp_path):
     messages[1]["weight"] = 0.5
     with pytest.raises(DataError, match="message 2 has the weight 0.5"):
         corpus_of(write(tmp_path / "a.jsonl", [{"messages": messages}]), tmp_path)
-    assert "neither 0 nor 1" in summary(corpus_of(tmp_path / "a.jsonl", tmp_path, lenient=True))
+    assert "neither 0 nor 1" in summary(corpus_of(tmp_path / "a.jsonl", tmp_path, rules=Rules.OF_DB1F3CF))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_a_tiny_model_learns_two_chats_by_heart_and_its_export_stops(tmp_path, n
     write_untrained_model(tmp_path / "m", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes)
     tokenizer.chat_template = None if base else source
     tokenizer.save_pretrained(tmp_path / "m")
-    flags = ["--steps", "150", "--batch", "2", "--lr", "1e-2", "--no-packing", "--balance", "none"]
+    flags = ["--steps", "150", "--batch", "2", "--lr", "1e-2", "--no-packing", "--balance", "none", "--from-scratch"]
     flags += ["--chat-template", str(write(tmp_path / "t.jinja", "\ufeff" + source))] * base
     data, run = write(tmp_path / "a.jsonl", [{"messages": each} for each in chats]), tmp_path / "run"
     assert main(["train", str(tmp_path / "m"), str(data), f"--out={run}", f"--cache-dir={tmp_path}/c", *flags]) == 0

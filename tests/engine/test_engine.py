@@ -398,12 +398,15 @@ def test_stepping_the_optimizer_in_place_of_update_is_refused(by_hand):
     reference.assert_equal_tensors(engine.full_parameters(), weights, tolerance=0)
 
 
-@pytest.mark.parametrize("options", [{"balance": "layer"}, {"z_weight": 0.1}, {}], ids=str)
-def test_a_hand_written_loop_warns_once_of_terms_that_it_does_not_add(options, caplog):
-    model, plain, batch = tiny_model("mixtral"), tiny_model("mixtral"), ragged_batch(2, 5)
-    engine = sennit.parallelize(model, reference.sgd(model), **options)
+def test_a_hand_written_loop_is_refused_terms_that_it_would_not_add():
+    batch = ragged_batch(2, 5)
+    for name, value in {"balance": "layer", "z_weight": 0.1}.items():
+        model = tiny_model("mixtral")
+        with pytest.raises(sennit.OptionError, match=f"lack the term of {name}="):
+            sennit.parallelize(model, reference.sgd(model), **{name: value})(**batch)
+    model, plain = tiny_model("mixtral"), tiny_model("mixtral")
+    engine = sennit.parallelize(model, reference.sgd(model))
     for _ in range(2):
         engine.backward(engine(**batch).loss)
         plain(**batch).loss.backward()
-    assert [all(name in line for name in options) for line in caplog.messages] == [True] * len(options)
     reference.assert_equal_tensors(engine.full_gradients(), {name: w.grad for name, w in plain.named_parameters()})

@@ -113,12 +113,12 @@ def test_verify_and_plan_take_a_quantized_model(release_of, capsys):
     assert "16-bit copy" not in capsys.readouterr().err
 
 
-def test_the_summary_counts_unused_tensors_and_says_when_there_are_no_weights(release_of, tmp_path, caplog):
+def test_the_summary_counts_unused_tensors_and_says_when_there_are_no_weights(release_of, tmp_path):
     folder, stock = release_of("GLM-4.5")
     extra = sum(f"layers.{stock.config.num_hidden_layers}." in key for key in weights(folder))
     assert f"do not train: {extra}, such as model.layers." in describe_files(sennit.open_model(folder))
     stock.config.save_pretrained(tmp_path)
-    assert "random" in describe_files(sennit.open_model(tmp_path)) and "starts from random ones" in caplog.text
+    assert "random" in describe_files(sennit.open_model(tmp_path, from_scratch=True))
 
 
 def test_overrides_reach_nested_configs_and_those_for_training_stay_out_of_the_export(release_of, tmp_path):
@@ -133,7 +133,7 @@ def test_overrides_reach_nested_configs_and_those_for_training_stay_out_of_the_e
         3,
         0,
         True,
-        "float32",
+        "bfloat16",
     ]
     assert text["rope_parameters"]["rope_theta"] == 9 and (tmp_path / "README.md").read_text() == "The user's own."
     with pytest.raises(sennit.OptionError, match="nearest is 'attention_dropout'"):

@@ -35,7 +35,8 @@ def test_grouped_products_equal_the_reference(tokens, experts, kind, transposed)
         got = run_case(fused_experts, case, "cuda", torch.bfloat16)
     assert path.called or torch.cuda.get_device_capability() < (8, 0)
     # A clamp's derivative jumps, so a rounded input can change it whole.
-    reference.assert_equal_tensors(got, run_case(reference_experts, case), 0.1 if kind == "interleaved" else 0.02)
+    tolerance = 0.1 if kind in ("interleaved", "clamped") else 0.02
+    reference.assert_equal_tensors(got, run_case(reference_experts, case), tolerance)
     assert not got["up"][[expert for expert in range(experts) if expert not in choices]].any()
 
 

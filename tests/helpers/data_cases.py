@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from sennit.data.cache import Target
 from sennit.data.mix import prepare
+from sennit.data.notes import Rules
 from sennit.data.options import DataOptions
 
 TEMPLATE = (
@@ -27,8 +28,9 @@ BYTES = byte_tokenizer()
 
 
 def corpus_of(source, folder, tokenizer=BYTES, seq_len=256, seed=0, separates=True, vocabulary=None, **options):
-    stops, lenient = options.pop("stop_ids", (tokenizer.eos_token_id,)), options.pop("lenient", False)
-    target = Target(tokenizer, seq_len, vocabulary or len(tokenizer), separates, stops, lenient)
+    stops, rules = options.pop("stop_ids", (tokenizer.eos_token_id,)), options.pop("rules", Rules.CURRENT)
+    more = {key: options.pop(key) for key in ("context", "base_stop_ids") if key in options}
+    target = Target(tokenizer, seq_len, vocabulary or len(tokenizer), separates, stops, rules, **more)
     return prepare(str(source), target, DataOptions(**{"cache_dir": folder / ".cache"} | options), seed)
 
 

@@ -34,6 +34,9 @@ def write_inputs(folder):
 def command(inputs, out, *flags, model="model", data="text.txt"):
     recipe = dict(zip(SHORT_RUN[::2], SHORT_RUN[1::2], strict=True)) | {"--cache-dir": str(inputs / "cache")}
     kept = [word for flag, value in recipe.items() if flag not in flags for word in (flag, value)]
+    kept += ["--from-scratch"] * (
+        (inputs / model / "config.json").exists() and not any((inputs / model).glob("*.safe*"))
+    )
     return ["train", str(inputs / model), str(inputs / data), "--out", str(out), *kept, *flags]
 
 

@@ -146,6 +146,7 @@ def test_the_command_trains_resumes_and_merges(tmp_path, capsys):
     assert main(arguments) == 1 and "nothing to adapt" in capsys.readouterr().err
     config = transformers.AutoConfig.from_pretrained(inputs / "model")
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(inputs / "model")
+    arguments.remove("--from-scratch")
     assert main([*arguments, "--nproc", "2", "--ep", "2"]) == 0
     assert column(tmp_path / "run", "loss")[-1] < column(tmp_path / "run", "loss")[0]
     expected = logits(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/model"))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from runs import column
+from runs import column, weights
 from sennit.cli import main
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/run-db1f3cf"
@@ -64,3 +64,25 @@ def test_a_run_of_db1f3cf_keeps_its_place_when_its_labels_have_been_corrected(tm
     assert "Resuming after step 2." in out and "neither 0 nor 1" in out and "Rows whose tool calls the chat" in out
     state = torch.load(max(Path("chats/checkpoints").glob("*-step-4/state.pt")))
     assert state["extra"]["trainer"]["place"] == 8 and column(tmp_path / "chats", "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("run", "flags"),
+    [
+        ("chats", "chats.jsonl --epochs 3"),
+        ("chats", "chats.jsonl"),
+        ("pairs", "pairs.jsonl --objective dpo --lora-rank 2 --batch 2 --lr 1e-2 --steps 4"),
+    ],
+)
+def test_a_run_of_87f6b22_resumes_with_its_own_defaults_and_rules(tmp_path, monkeypatch, run, flags):
+    """Each is that commit's `sennit train model FLAGS --save-every 2`, without what followed step 2.
+
+    The chats have a control token's name, a bad row and a cut one. The pairs repeat their prompts.
+    """
+    shutil.copytree(fixture := FIXTURE.with_name("run-87f6b22"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "model", *flags.split(), "--out", run, "--cache-dir", "cache"]) == 0
+    for name in ("step", "lr", "tokens", "loss", "grad_norm"):
+        expected = column(fixture / f"{run}-unbroken", name)
+        assert len(expected) > 3 and column(tmp_path / run, name) == pytest.approx(expected, rel=2e-4), name
+    assert {each.dtype for each in weights(tmp_path / run / "model").values()} == {torch.float32}

@@ -208,7 +208,7 @@ def test_a_whole_model_gets_new_tokens_and_the_summary_tells_of_its_files(text, 
     shutil.copytree(text / "model", tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     flags = "--add-token", "<knot>", "--add-token", "[a,b]", "--trainable", "norm"
     assert train(text, tmp_path / "run", *flags, model=tmp_path / "bare") == 0
-    assert "It has no weights, and starts from random ones." in capsys.readouterr().out
+    assert "It starts from random weights." in capsys.readouterr().out
     new, tokenizer = len(byte_tokenizer()), transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
     assert tokenizer.convert_tokens_to_ids(["<knot>", "[a,b]"]) == [new, new + 1]
     table = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").get_input_embeddings().weight

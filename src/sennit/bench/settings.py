@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from sennit.options import require_count
 from sennit.plan.workload import parse_bytes
-from sennit.train.settings import Settings, parse_overrides
+from sennit.train.settings import DEFAULT_BATCH, parse_overrides
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,9 @@ class BenchSettings:
     """Ranks to start on this machine. By default one, or those that torchrun has started."""
     layers: int | None = None
     """Keep only this many of the model's layers, so that a large model fits."""
-    batch: int = Settings.batch
+    batch: int = DEFAULT_BATCH
     """Sequences in a step, over all ranks."""
-    seq_len: int = Settings.seq_len
+    seq_len: int = 512
     """Tokens in a sequence."""
     steps: int = 5
     """Steps to time, after two that warm up."""

@@ -4,10 +4,13 @@ import io
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import is_dataclass
 from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError, UnusedCliTokensError
 
 from sennit.cli.bench import bench
 from sennit.cli.config import read_config_flag
@@ -19,7 +22,9 @@ from sennit.cli.report import report
 from sennit.cli.train import train
 from sennit.cli.upcycle import upcycle
 from sennit.cli.verify import verify
+from sennit.core.paths import local_path
 from sennit.errors import OptionError, SennitError
+from sennit.options import nearest_name
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 
@@ -47,9 +52,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+        _refuse_urls(bound.arguments.values())
         return command(*bound.args, **bound.kwargs) or 0
     except CycloptsError as error:
-        _tell(error.__cause__ if isinstance(error.__cause__, SennitError) else error)
+        _tell(_explained(error))
         return MISUSED
     except SennitError as error:
         _tell(error)
@@ -57,6 +63,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _tell("Interrupted.")
         return INTERRUPTED
+
+
+def _refuse_urls(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, Path):
+            local_path(value)
+        elif is_dataclass(value):
+            _refuse_urls(vars(value).values())
+
+
+def _explained(error: CycloptsError) -> object:
+    if isinstance(error, UnknownOptionError):
+        given = str(error.token.keyword or error.token.value).partition("=")[0]
+        flags = {name for each in error.argument_collection if each.parse and not each.children for name in each.names}
+        known = [flag[2:].replace("-", "_") for flag in flags if flag.startswith("--")]
+        return f"There is no flag {given}. The nearest is --{nearest_name(given.lstrip('-'), known).replace('_', '-')}."
+    if isinstance(error, UnusedCliTokensError) and error.unused_tokens:
+        several = (
+            " For several data files, give their folder or a glob in quotes, such as 'data/*.jsonl', or use --mix."
+        )
+        reads_data = (error.command_chain or [""])[0] in ("train", "data")
+        return f"{error.unused_tokens[0]} is one argument too many.{several * reads_data}"
+    return error.__cause__ if isinstance(error.__cause__, SennitError) else error
 
 
 def _tell(message: object) -> None:

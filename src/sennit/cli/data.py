@@ -10,7 +10,6 @@ from cyclopts import Parameter
 from sennit.data.options import DataOptions
 from sennit.data.sources import find_files
 from sennit.options import require_count
-from sennit.train.settings import Settings
 
 DEFAULT_OPTIONS = DataOptions()
 
@@ -21,7 +20,7 @@ def data(
     *,
     rows: int = 3,
     json: bool = False,
-    seq_len: int = Settings.seq_len,
+    seq_len: int | None = None,
     revision: str | None = None,
     attn_implementation: str | None = None,
     trust_remote_code: bool = False,
@@ -40,7 +39,7 @@ def data(
     json
         Print the result as JSON.
     seq_len
-        Tokens in a sequence.
+        Tokens in a sequence, at which longer rows are cut. By default it follows from the data, as in train.
     revision
         The model's branch, tag or commit on the Hub.
     attn_implementation
@@ -49,7 +48,8 @@ def data(
         Run the Python code that comes with the model.
     """
     require_count("rows", rows, least=0)
-    require_count("seq_len", seq_len, least=2)
+    if seq_len is not None:
+        require_count("seq_len", seq_len, least=2)
     find_files(data, options.split, options.cache)
 
     from transformers import GenerationConfig

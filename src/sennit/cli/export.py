@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from sennit.errors import StorageError
+from sennit.errors import OptionError, StorageError
 from sennit.train.folder import RunFolder
 
 
@@ -12,7 +12,7 @@ def export(
     checkpoint: Path,
     out: Path,
     *,
-    dtype: Literal["fp32", "bf16", "fp16", "source"] = "fp32",
+    dtype: Literal["fp32", "bf16", "fp16", "source"] = "source",
     overwrite: bool = False,
     merge: bool = False,
     trust_remote_code: bool = False,
@@ -22,7 +22,7 @@ def export(
     Parameters
     ----------
     checkpoint
-        One checkpoint, or a folder of them or a run folder, of which the newest is taken.
+        One checkpoint, or a folder of them or a run folder, of which the newest is taken. Or an adapter to merge.
     out
         The folder to write. A run's tokenizer is copied there too.
     dtype
@@ -36,8 +36,16 @@ def export(
     """
     if not os.path.isdir(checkpoint):
         raise StorageError(f"{checkpoint} is not a folder. Give a checkpoint's folder, or a run's.")
+    from sennit.files.adapters import AdapterFolder
     from sennit.files.export import export_checkpoint
+    from sennit.files.merging import merge_adapter
 
+    if adapter := AdapterFolder.at(checkpoint):
+        if not merge:
+            raise OptionError(f"{checkpoint} is an adapter already. Add --merge to write the model with it added.")
+        merge_adapter(adapter, out, dtype, overwrite, trust_remote_code)
+        print(f"The model is in {out}.")
+        return
     runs = (RunFolder(path) for path in (checkpoint, *checkpoint.resolve().parents[:2]))
     run = next((run for run in runs if run.options.exists()), None)
     source = run.checkpoints if run and run.path == checkpoint else checkpoint

@@ -12,9 +12,10 @@ from typing import Annotated, Any, Literal
 from sennit.errors import ModelError, SennitError
 from sennit.options import Options, require_count
 from sennit.plan.workload import Speeds, Workload, parse_bytes, parse_tokens
-from sennit.train.settings import WITH_COMMAS, OptimizerName, parse_overrides
+from sennit.train.settings import DEFAULT_BATCH, WITH_COMMAS, OptimizerName, parse_overrides
 
-ROWS_FOR_A_RANK, LENGTH = 4, 2048
+LENGTH = 2048
+"""What train fills its sequences to, on any large data of ordinary rows."""
 SUGGESTED_LORA_RANK = 8
 
 
@@ -59,7 +60,7 @@ def plan(
     ranks_per_host
         Ranks on one machine.
     batch
-        Sequences in a step, over all ranks. By default 4 for each rank.
+        Sequences in a step, over all ranks. By default 8, as in train, in layouts that then leave no rank idle.
     seq_len
         Tokens in a sequence. By default 2,048, or the most that the model takes.
     tokens
@@ -109,8 +110,9 @@ def plan(
     options = replace(options, balance=balance, rows_together=2 if objective == "dpo" else 1)
     given = {"tflops": tflops, "link": link, "network": network}
     speeds = replace(Speeds.usual(device, options.precision), **{k: v for k, v in given.items() if v is not None})
-    rows = (batch or ROWS_FOR_A_RANK * ranks) * options.rows_together
+    rows = (batch or DEFAULT_BATCH) * options.rows_together
     task = Workload(ranks, ranks_per_host, parse_bytes(memory), rows, LENGTH, device, speeds, objective=objective)
+    task = replace(task, fills_ranks=batch is None)
     task = replace(task, host_memory=parse_bytes(host_memory, "host_memory") if host_memory else None)
     overrides = parse_overrides(override)
     all_tokens = parse_tokens(tokens)

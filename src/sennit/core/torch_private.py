@@ -39,6 +39,11 @@ def changes_in_place(tensor: Tensor) -> int:
     return tensor._version
 
 
+def gradient_hooks(parameter: Tensor) -> list[Any]:
+    tables = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    return [hook for table in tables if table for hook in table.values()]
+
+
 def writes_its_input(operator: Any) -> bool:
     return operator._schema.is_mutable
 

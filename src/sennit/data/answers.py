@@ -6,11 +6,14 @@ generation tags.
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sennit.data.columns import Chat
+from sennit.data.control_tokens import GUARD, special_tokens
 from sennit.data.dropped import END_OF_THINK, ESSENTIAL, THINK, dropped_from, has_all
+from sennit.data.guarding import Guard
 from sennit.data.image_parts import PLACE
 from sennit.data.messages import REASONING, Message, has_weight, is_answer
 from sennit.data.notes import Notes
@@ -20,6 +23,7 @@ from sennit.errors import DataError
 MARK = "SennitMark7f3a"
 PIECES = re.compile(r"<[^<>\s]*>|\w+|.", re.DOTALL)
 """Two texts are compared piece by piece, so that they never part inside a tag or a word."""
+MANY_ANSWERS, MOST_COUNTED = 8, 2**21
 
 
 class Document(NamedTuple):
@@ -40,19 +44,52 @@ class Answer(NamedTuple):
 
 
 class Labeller:
-    def __init__(self, tokenizer: Any, stop_tokens: Collection[str], notes: Notes) -> None:
-        """`stop_tokens` are those at which the model's generation stops now."""
+    def __init__(
+        self, tokenizer: Any, stop_tokens: Collection[str], notes: Notes, longest: int, base_stops: Sequence[str] = ()
+    ) -> None:
+        """`stop_tokens` are those at which the model's generation stops now. A document is cut at `longest` tokens.
+
+        peft generates with the base model's settings. So for an adapter each document ends in one of `base_stops`.
+        """
         self._tokenizer, self._notes, self._end = tokenizer, notes, tokenizer.eos_token
         self._known_stops = {*stop_tokens, self._end} - {None}
+        self._longest = longest
+        self._base_stops = tuple(base_stops)
         self._templates: dict[str, ChatTemplate] = {}
+        self._guards: dict[ChatTemplate | None, Guard] = {}
         self.stops: set[str] = set()
         """The tokens that have ended an answer."""
+        self.lost = 0
+        """The tokens of answers that were never rendered, since they start after the cut."""
 
     def documents(self, chat: Chat) -> list[Document]:
         """None if there is no answer, and one for each answer if the template rewrites earlier ones."""
-        if not self._tokenizer.chat_template or chat.is_plain:
-            return [self._joined(chat)]
-        notes, messages = self._notes, [self._without_own_stop(message) for message in chat.messages]
+        given = chat = replace(chat, messages=list(map(self._without_own_stop, chat.messages)))
+        is_templated = bool(self._tokenizer.chat_template) and not (chat.is_plain or chat.is_rendered)
+        if self._notes.is_current and not chat.is_rendered:
+            chat = self._guard(chat).guarded(chat)
+        documents = self._rendered(chat) if is_templated else [self._joined(chat)]
+        if chat != given and any(ascii(GUARD).strip("'") in each.text for each in documents):
+            self._notes.add("rows skipped with a control token's name where the chat template escapes its text")
+            return []
+        self._notes.add("rows with a control token's name, which stays text", any(GUARD in d.text for d in documents))
+        return list(map(self._with_base_stop, documents))
+
+    def _guard(self, chat: Chat) -> Guard:
+        template = self._template(chat) if self._tokenizer.chat_template else None
+        if template not in self._guards:
+            self._guards[template] = Guard(self._tokenizer, template)
+        return self._guards[template]
+
+    def _with_base_stop(self, document: Document) -> Document:
+        *earlier, (start, end) = document.spans
+        if not self._base_stops or document.text.endswith(self._base_stops, 0, end):
+            return document
+        text = document.text[:end] + self._base_stops[0]
+        return document._replace(text=text, spans=[*earlier, (start, len(text))])
+
+    def _rendered(self, chat: Chat) -> list[Document]:
+        notes, messages = self._notes, chat.messages
         places = [place for place, message in enumerate(messages) if is_answer(message) and has_weight(message)]
         if not (places := [place for place in places if place >= max(1, chat.first_answer)]):
             notes.add("rows skipped that have no answer")
@@ -61,9 +98,18 @@ class Labeller:
         try:
             template = self._template(chat)
             formed = list(map(template.in_its_form, messages))
-            for place in places:
+            fitting_characters = self._longest
+            for number, place in enumerate(places):
                 answer = self._answer(template, chat, formed[: place + 1], remarks)
                 prompt = answer.text[: answer.start]
+                # Each answer renders all that came before it, which is wasted on those that will be cut.
+                may_stop = notes.is_current and len(places) - number > MANY_ANSWERS and documents
+                if may_stop and len(prompt) > fitting_characters and messages[place - 1]["role"] == "user":
+                    if self._count(prompt) >= self._longest:
+                        self.lost += sum(self._count(messages[each]["content"]) + 1 for each in places[number:])
+                        remarks.append(f"rows with answers that start after {self._longest} tokens")
+                        break
+                    fitting_characters = len(prompt) * 5 // 4
                 dropped += (part for each in messages[checked:place] for part in dropped_from(each, prompt, False))
                 dropped += dropped_from(messages[place], answer.text[answer.start :], True)
                 if not checked and not has_all(prompt, chat.variables.get("tools")):
@@ -76,7 +122,7 @@ class Labeller:
         except DataError:
             raise
         except Exception as error:  # A template can raise anything.
-            raise DataError(f"{chat.where}: the chat template refuses it ({error}). Fix or remove the row.") from None
+            raise _refusal(chat, error) from None
         if (essential := [part for part in dropped if part in ESSENTIAL]) and not notes.lenient:
             notes.add(f"rows skipped whose {essential[0]} the chat template leaves out (see --chat-template)")
             return []
@@ -92,6 +138,9 @@ class Labeller:
         self._notes.add("pairs skipped of which an answer is skipped, or is rendered as several documents")
         return []
 
+    def _count(self, text: str) -> int:
+        return len(self._tokenizer(text[:MOST_COUNTED], add_special_tokens=False, verbose=False)["input_ids"])
+
     def _joined(self, chat: Chat) -> Document:
         if chat.separator is None or chat.images:
             raise DataError(
@@ -100,7 +149,7 @@ class Labeller:
             )
         self._notes.add_each(f"rows whose {name!r} needs a chat template" for name in chat.variables)
         self._notes.add("answers with no token to stop at, since the tokenizer has none", self._end is None)
-        prompt, completion = (self._without_own_stop(message)["content"] for message in chat.messages)
+        prompt, completion = (message["content"] for message in chat.messages)
         text = prompt + chat.separator + completion + (self._end or "")
         self.stops |= {self._end} - {None}
         return Document(chat.where, text, [(len(prompt + chat.separator), len(text))], is_templated=False)
@@ -112,11 +161,13 @@ class Labeller:
         return message | {"content": content.removesuffix(stop)} if stop else message
 
     def _template(self, chat: Chat) -> ChatTemplate:
-        source = self._tokenizer.get_chat_template(tools=chat.variables.get("tools"))
-        if source not in self._templates:
-            added = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
-            special = {*added, *self._tokenizer.all_special_tokens, *self._known_stops}
-            self._templates[source] = ChatTemplate(source, self._tokenizer.special_tokens_map, sorted(special - {""}))
+        try:
+            source = self._tokenizer.get_chat_template(tools=chat.variables.get("tools"))
+            if source not in self._templates:
+                special = sorted(special_tokens(self._tokenizer) | self._known_stops)
+                self._templates[source] = ChatTemplate(source, self._tokenizer.special_tokens_map, special)
+        except Exception as error:  # A template can raise anything.
+            raise _refusal(chat, error) from None
         return self._templates[source]
 
     def _answer(self, template: ChatTemplate, chat: Chat, formed: list[Message], remarks: list[str]) -> Answer:
@@ -159,6 +210,10 @@ class Labeller:
         else:
             remarks.append("answers with no token to stop at, since the tokenizer has none")
         return text, stop
+
+
+def _refusal(chat: Chat, error: Exception) -> DataError:
+    return DataError(f"{chat.where}: the chat template refuses it ({error}). Fix or remove the row.")
 
 
 def _own_text(template: ChatTemplate, chat: Chat, place: int) -> str:

@@ -4,9 +4,10 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,9 +19,11 @@ from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from sennit.data.answers import Document, Labeller
 from sennit.data.columns import Chat, Text
+from sennit.data.control_tokens import ControlTokens, special_tokens
 from sennit.data.corpus import BOUNDS, RECORD, TOKENS, Corpus, sealed, shuffled
 from sennit.data.images import FoundImages, ImageWriter, Processor
-from sennit.data.notes import Notes, listed
+from sennit.data.lengths import choose_length
+from sennit.data.notes import Notes, Rules, listed
 from sennit.data.opening import Dataset
 from sennit.data.options import DataOptions
 from sennit.data.packing import Packer, PairPacker
@@ -28,7 +31,9 @@ from sennit.data.tokens import Encoder
 from sennit.errors import DataError, StorageError
 
 # Raise this whenever the same input would give other files.
-VERSION = 3
+VERSION = 4
+ANY_LENGTH = 2**20
+"""The context of a model that states none."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +41,29 @@ class Target:
     """What the tokens are for."""
 
     tokenizer: Any
-    seq_len: int
+    seq_len: int | None
+    """Rows are cut at it, and sequences filled up to it. With None, only the model's `context` cuts a row."""
     vocabulary: int
     separates_documents: bool
     stop_ids: tuple[int, ...] = ()
     """Where the model's generation stops now."""
-    lenient: bool = False
-    """See `Notes`."""
+    rules: Rules = Rules.CURRENT
     open_processor: Callable[[str], Processor] | None = field(default=None, repr=False)
     """Gets the first row that has an image."""
     processor: Processor | None = field(default=None, repr=False)
+    context: int = ANY_LENGTH
+    fills_to: int | None = None
+    """Without a `seq_len`: the length that the first source of a mix has chosen, which the others take too."""
+    base_stop_ids: tuple[int, ...] | None = None
+    """For an adapter: where its base model's generation stops."""
+    pads_left: bool = False
+
+    @property
+    def longest(self) -> int:
+        return self.seq_len or self.context
+
+    def names_of(self, ids: Sequence[int]) -> list[str]:
+        return [self.tokenizer.convert_ids_to_tokens(each) for each in ids if each < len(self.tokenizer)]
 
     def for_images(self, where: str) -> "Target":
         if self.open_processor is None:
@@ -99,20 +117,34 @@ def _held_out_count(held_out: float, count: int, unit: str, name: str) -> int:
     return wanted
 
 
+def _refuse_image_token(target: Target, where: str, *texts: str) -> None:
+    if target.processor and any(target.processor.token in text for text in texts):
+        raise DataError(f"{where} has {target.processor.token} in its text, where no image is. Take it out.")
+
+
+def _count(pattern: re.Pattern[str], example: Text) -> int:
+    return sum(1 for _ in pattern.finditer(example.text))
+
+
+def _as_rendered(chat: Chat) -> Chat:
+    if chat.separator is None:
+        raise DataError(f"{chat.where} has messages, and --rendered is for prompts and completions that are text.")
+    return replace(chat, is_rendered=True, rejected=chat.rejected and _as_rendered(chat.rejected))
+
+
 def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) -> None:
-    tokenizer, notes, seen = target.tokenizer, Notes(target.lenient), Counter[str]()
-    known_stops = (tokenizer.convert_ids_to_tokens(each) for each in target.stop_ids if each < len(tokenizer))
-    labeller, encoder = Labeller(tokenizer, list(known_stops), notes), Encoder(tokenizer, target.vocabulary)
+    tokenizer, notes, seen = target.tokenizer, Notes(target.rules), Counter[str]()
+    base_stops = target.names_of(target.base_stop_ids or ()) if notes.is_current else []
+    labeller = Labeller(tokenizer, target.names_of(target.stop_ids), notes, target.longest, base_stops)
+    encoder, controls = Encoder(tokenizer, target.vocabulary), ControlTokens(special_tokens(tokenizer)).pattern
     images, total = target.processor and ImageWriter(folder, target.processor), 0
     if options.held_out:
-        examples = itertools.takewhile(
-            lambda each: not getattr(each, "is_file", False), data.read(Notes(notes.lenient))
-        )
+        examples = itertools.takewhile(lambda each: not getattr(each, "is_file", False), data.read(Notes(target.rules)))
         total = sum(1 for _ in examples)
     held_out = _held_out_count(options.held_out, total, "rows", data.name) if total else 0
 
     def part(is_held_out: bool) -> Iterator[Text | Document]:
-        for place, example in enumerate(data.read(Notes(target.lenient) if is_held_out else notes)):
+        for place, example in enumerate(data.read(Notes(target.rules) if is_held_out else notes)):
             # The run's seed has no say, so that runs with different seeds are measured on the same rows.
             if (held_out > 0 and shuffled(place, total, "held out") < held_out) != is_held_out:
                 continue
@@ -120,22 +152,28 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
                 seen["chats"] += 1
                 if example.images and not images:
                     raise FoundImages(example.where)
+                _refuse_image_token(target, example.where, *(each["content"] for each in example.messages))
+                if options.rendered:
+                    example = _as_rendered(example)
                 for document in (
                     labeller.pair(example, example.rejected) if example.rejected else labeller.documents(example)
                 ):
                     yield images.expand(document, example.folder) if images else document
             else:
-                if target.processor and target.processor.token in example.text:
-                    raise DataError(f"{example.where} has {target.processor.token}, but no image. Take it out.")
+                _refuse_image_token(target, example.where, example.text)
+                notes.add("control tokens' names in plain text, which become those tokens", _count(controls, example))
                 seen["files" if example.is_file else "texts"] += example.starts
                 yield example
 
     with (folder / TOKENS).open("wb") as tokens, (folder / BOUNDS).open("wb") as bounds:
         is_paired = options.objective == "dpo"
+        documents, seq_len = encoder.encode(part(False)), target.seq_len or target.fills_to
+        if seq_len is None:
+            seq_len, documents = choose_length(documents, target.context)
         packer = (PairPacker if is_paired else Packer)(
-            tokens, bounds, target.seq_len, options.packing, target.separates_documents, notes
+            tokens, bounds, seq_len, target.longest, options.packing, target.separates_documents, notes
         )
-        packer.add_all(encoder.encode(part(False)), images.add if images else None)
+        packer.add_all(documents, images.add if images else None)
         sequences, learned = packer.sequences, packer.learned
         if held_out:
             packer.add_all(encoder.encode(part(True)), images.add if images else None)
@@ -162,7 +200,12 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
         "tokens": packer.tokens,
         "labels": packer.learned,
         "sequences": sequences,
-        "filled": packer.tokens / packer.sequences / target.seq_len / (1 + is_paired),
+        "seq_len": seq_len,
+        "longest_sequence": max(seq_len, min(int(lengths[-1]), target.longest) if seen["chats"] else 0),
+        "answers_lost": packer.lost + labeller.lost,
+        "answers": int(packer.answers_by_place.sum()) + labeller.lost,
+        "answers_by_place": packer.answers_by_place.tolist(),
+        "filled": min(1.0, packer.tokens / packer.sequences / seq_len / (1 + is_paired)),
         "is_paired": is_paired,
         "held_out": held_out,
         "shares_sequences": packer.shares_sequences,

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from sennit.data.image_parts import Source, take_images
+from sennit.data.marks import take_row_mark, with_turn_mark
 from sennit.data.messages import Message, read_messages
-from sennit.data.notes import Notes
+from sennit.data.notes import Notes, Rules
 from sennit.data.options import DataOptions
 from sennit.data.values import as_text, check_limits, decoded, is_empty, plain
 from sennit.errors import DataError
@@ -19,6 +20,8 @@ Columns = dict[str, str]
 """A column's plain name for each part of a row: text, or prompt and completion, or messages."""
 ALPACA = {"prompt": "instruction", "completion": "output"}
 PREFERENCE = {"chosen": "chosen", "rejected": "rejected"}
+PROMPT_NAMES = ("prompt", "question", "instruction", "query", "input")
+"""What sets of preference pairs call their prompts."""
 MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
 
 
@@ -49,11 +52,13 @@ class Chat:
     """Where the images' paths start from."""
     is_plain: bool = False
     """Whether its two strings are joined as they are, even if there is a chat template."""
+    is_rendered: bool = False
+    """Whether its two strings have been through the template already, so that tokens' names in them are tokens."""
     rejected: "Chat | None" = None
     """Of a preference pair: the same prompt with the worse answer."""
 
 
-def fitting_columns(names: Iterable[str], options: DataOptions, lenient: bool = False) -> list[Columns]:
+def fitting_columns(names: Iterable[str], options: DataOptions, rules: Rules = Rules.CURRENT) -> list[Columns]:
     present = set(map(plain, names))
 
     def fitting(*kinds: Columns) -> list[Columns]:
@@ -62,8 +67,10 @@ def fitting_columns(names: Iterable[str], options: DataOptions, lenient: bool = 
 
     pair = {"prompt": options.prompt_column or "prompt", "completion": options.completion_column or "completion"}
     if options.objective == "dpo":
-        without_prompt = [] if options.prompt_column else fitting(PREFERENCE)
-        return fitting(PREFERENCE | {"prompt": pair["prompt"]}) or without_prompt
+        if options.prompt_column:
+            return fitting(PREFERENCE | {"prompt": options.prompt_column})
+        prompts = PROMPT_NAMES if rules is Rules.CURRENT else PROMPT_NAMES[:1]
+        return fitting(*(PREFERENCE | {"prompt": name} for name in prompts), PREFERENCE)[:1]
     if options.text_column:
         return fitting({"text": options.text_column})
     if options.messages_column:
@@ -72,12 +79,12 @@ def fitting_columns(names: Iterable[str], options: DataOptions, lenient: bool = 
         return fitting(pair)
     usual = fitting({"text": "text"}, pair, {"messages": "messages"}, {"messages": "conversations"})
     # The original Alpaca also has each row as one text, in a format of its own.
-    yields_to_alpaca = not usual or (usual == [{"text": "text"}] and not lenient)
+    yields_to_alpaca = not usual or (usual == [{"text": "text"}] and rules is not Rules.OF_DB1F3CF)
     return (yields_to_alpaca and fitting(ALPACA)) or usual
 
 
-def choose_columns(names: list[str], options: DataOptions, where: str, lenient: bool = False) -> Columns:
-    fitting = fitting_columns(names, options, lenient)
+def choose_columns(names: list[str], options: DataOptions, where: str, rules: Rules = Rules.CURRENT) -> Columns:
+    fitting = fitting_columns(names, options, rules)
     if len(fitting) == 1:
         return fitting[0]
     if options.objective == "dpo":
@@ -110,6 +117,9 @@ def example_of(row: Mapping[str, Any], columns: Columns, where: str, notes: Note
     if empty := [columns[part] for part, value in values.items() if is_empty(value)]:
         is_blank = len(empty) == len(values) and not unused
         notes.add("empty rows skipped" if is_blank else f"rows skipped whose {empty[0]!r} is empty")
+        return None
+    if notes.is_current and (mark := take_row_mark(unused, where, is_chat="text" not in values)):
+        notes.add(f"rows skipped whose {mark!r} marks them as bad or not for training")
         return None
     places = {part: f"{where}, column {name!r}" for part, name in columns.items()}
     if "chosen" in values:
@@ -146,20 +156,49 @@ def _pair(
     first, second = answers if are_chats else [as_text(each, where) for each in answers]
     shared: Any = first[: sum(takewhile(bool, map(operator.eq, first, second)))]
     if prompt is None or (are_chats and shared and not _holds_messages(prompt)):
-        prompt = re.sub(r"\s+\S*\Z", "", shared) if is_plain else shared
+        if is_plain and notes.is_current:
+            _require_no_other_prompt(others, where)
+        if prompt is not None and as_text(prompt, where).strip() not in (str(text).strip() for text in _texts(shared)):
+            notes.add("pairs whose prompt's column is unused, since both chats start with another prompt")
+        prompt = _without_last_word(shared) if is_plain else shared
         answers = [each[len(prompt) :] for each in answers]
+    elif notes.is_current and not are_chats and isinstance(prompt, str) and shared.startswith(prompt):
+        notes.add("pairs whose prompt is read once, though both answers repeat it")
+        answers = [each[len(prompt) :] for each in (first, second)]
     if any(map(is_empty, (prompt, *answers))):
         notes.add("pairs skipped that have no prompt, or only one answer")
         return None
     columns = {"prompt": "prompt", "completion": "completion"}
     chosen, rejected = (
         example_of(others | {"prompt": prompt, "completion": answer}, columns, where, its_notes)
-        for answer, its_notes in zip(answers, (notes, Notes()), strict=True)
+        for answer, its_notes in zip(answers, (notes, Notes(notes.rules)), strict=True)
     )
     assert isinstance(chosen, Chat) and isinstance(rejected, Chat)
     if chosen.images or rejected.images:
         raise DataError(f"{where} has an image, and DPO reads only text. Take the row out.")
     return replace(chosen, is_plain=is_plain, rejected=replace(rejected, is_plain=is_plain))
+
+
+def _texts(messages: list[Any]) -> Iterable[Any]:
+    return (text for message in messages if isinstance(message, dict) for text in message.values())
+
+
+def _without_last_word(text: str) -> str:
+    """Two answers may part within a word, and the space before it belongs to that word's token."""
+    if not text or text[-1].isspace():
+        return text.rstrip()
+    before = text.removesuffix(text.rsplit(maxsplit=1)[-1])
+    return before.rstrip() if before else text
+
+
+def _require_no_other_prompt(others: dict[str, Any], where: str) -> None:
+    """The start that two answers share is their prompt only if no column could be."""
+    for key, value in others.items():
+        if plain(key) != "system" and isinstance(value, str) and len(value.split(maxsplit=1)) > 1:
+            raise DataError(
+                f"{where} has no column named prompt, and {key[:40]!r} may hold one. If it does, give --prompt-column "
+                f"{key[:40]!r}. If both answers start with the prompt, remove that column."
+            )
 
 
 def _key(row: Mapping[str, Any], name: str, where: str) -> str:
@@ -186,7 +225,21 @@ def _messages(values: dict[str, Any], places: dict[str, str], notes: Notes) -> t
         if part != "messages" and not _holds_messages(value):
             value = [{"role": "user" if part == "prompt" else "assistant", "content": as_text(value, places[part])}]
         parts.append(read_messages(decoded(value, places[part]), places[part], notes))
+    if notes.is_current:
+        parts = [
+            [with_turn_mark(each, places[name]) for each in part] for name, part in zip(values, parts, strict=True)
+        ]
+        if len(parts) == 2 and (repeated := _repeated(*parts)):
+            notes.add("rows whose prompt is read once, though the answer's messages repeat it")
+            parts[1] = parts[1][repeated:]
     return [message for part in parts for message in part], sum(map(len, parts[:-1]))
+
+
+def _repeated(prompt: list[Message], answer: list[Message]) -> int:
+    """How many of the answer's first messages are the prompt's last."""
+    asked, answered = ([(each["role"], each["content"].strip()) for each in part] for part in (prompt, answer))
+    most = min(len(asked), len(answered) - 1)
+    return next((count for count in range(most, 0, -1) if asked[-count:] == answered[:count]), 0)
 
 
 def _variables(value: Any, where: str, notes: Notes) -> dict[str, Any]:

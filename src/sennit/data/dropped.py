@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from sennit.data.image_parts import PLACE
@@ -59,5 +60,6 @@ def has_all(text: str, value: Any, with_keys: bool = False) -> bool:
     return any(_squeezed(form) in squeezed for form in (value, *(each[1:-1] for each in quoted)))
 
 
+@lru_cache(2)  # A long prompt is asked about once for each of its strings.
 def _squeezed(text: str) -> str:
     return "".join(text.replace("\\", "").split()).casefold()

@@ -15,7 +15,7 @@ from sennit.data.cache import Target, cached_corpus
 from sennit.data.corpus import Corpus
 from sennit.data.images import FoundImages
 from sennit.data.opening import Dataset, open_dataset
-from sennit.data.options import DataOptions
+from sennit.data.options import DataOptions, Mixed
 from sennit.data.sources import VALIDATION, MissingSplit
 from sennit.data.tokens import ID, LEARNED, STARTS
 from sennit.errors import DataError
@@ -67,6 +67,18 @@ class Mix:
         return sorted(used - set(self.target.stop_ids))
 
     @property
+    def longest_sequence(self) -> int:
+        return max(part.corpus.facts["longest_sequence"] for part in self.parts)
+
+    def answers_lost(self, length: int | None = None) -> float:
+        """The share of the answers' tokens that the run's cut loses, or that a cut at this power of two would."""
+        facts = [part.corpus.facts for part in self._trained]
+        answers = sum(each["answers"] for each in facts)
+        if length is None:
+            return sum(each["answers_lost"] for each in facts) / max(1, answers)
+        return (answers - sum(sum(each["answers_by_place"][: length.bit_length()]) for each in facts)) / max(1, answers)
+
+    @property
     def has_held_out(self) -> bool:
         return any(part.corpus.held_out or not part.weight for part in self.parts)
 
@@ -95,6 +107,8 @@ class Mix:
         if sequences[0][0].facts["is_paired"]:
             rows = [half for row in rows for half in np.split(row, np.flatnonzero(row & STARTS)[1:])]
         batch = _stack(rows, restarts_positions)
+        if self.target.pads_left:
+            batch = _padded_on_the_left(batch)
         images = [image for corpus, number in sequences for image in corpus.images(number)]
         processor = self.target.processor
         return batch | processor.inputs(images, batch["input_ids"]) if processor and images else batch
@@ -110,12 +124,20 @@ def prepare(source: str, target: Target, options: DataOptions, seed: int) -> Mix
 
 
 def _prepare(source: str, target: Target, options: DataOptions, seed: int) -> Mix:
-    parts, for_measuring = [], replace(options, held_out=0)
-    named, has_images = [(source, Fraction(1)), *options.mixed], target.processor is not None
-    sources = [(open_dataset(name, options, has_images), weight) for name, weight in named]
+    named, has_images = [Mixed(source, Fraction(1), {}), *options.mixed], target.processor is not None
+    sources = []
+    for name, weight, columns in named:
+        its_options = options.with_columns(columns)
+        sources.append((open_dataset(name, its_options, has_images), weight, its_options))
     given = [_to_measure_on(options.eval_data, options)] if options.eval_data else []
+    first = cached_corpus(sources[0][0], target, options)
+    if target.seq_len is None:
+        target = replace(target, fills_to=first.facts["seq_len"])
+    for_measuring = replace(options, held_out=0)
     measured = [Part(cached_corpus(data, target, for_measuring), Fraction(0), data.left_out) for data in given]
-    for data, weight in sources:
+    parts = list[Part]()
+    for data, weight, its_options in sources:
+        for_measuring = replace(its_options, held_out=0)
         left_out = data.left_out
         if data.validation and (options.eval_data or options.held_out):
             left_out += f" Left out for --eval-data or --held-out: {data.validation_name}."
@@ -125,7 +147,7 @@ def _prepare(source: str, target: Target, options: DataOptions, seed: int) -> Mi
             except DataError as error:
                 # Nobody asked for it, so it does not stop the run.
                 left_out += f" The validation split is left out: {error}"
-        parts.append(Part(cached_corpus(data, target, options), weight, left_out))
+        parts.append(Part(cached_corpus(data, target, its_options) if parts else first, weight, left_out))
     return Mix(parts + measured, target, seed)
 
 
@@ -135,6 +157,11 @@ def _to_measure_on(source: str, options: DataOptions) -> Dataset:
         with suppress(MissingSplit):
             return open_dataset(source, replace(options, split=split))
     return open_dataset(source, replace(options, split="train"))
+
+
+def _padded_on_the_left(batch: Batch) -> Batch:
+    paddings = (batch["attention_mask"] == 0).sum(dim=1).tolist()
+    return {key: torch.stack(list(map(torch.roll, rows, paddings))) for key, rows in batch.items()}
 
 
 def _stack(rows: list[np.ndarray], restarts_positions: bool) -> Batch:

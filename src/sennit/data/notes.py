@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from enum import IntEnum
 
 from sennit.errors import DataError
 
@@ -9,11 +10,20 @@ MOST_KINDS = 40
 """A note may hold a column's name, and rows may have any number of those."""
 
 
+class Rules(IntEnum):
+    """How data is read. A stored run keeps the rules that it began with, and so its tokens and its losses."""
+
+    OF_DB1F3CF = 1
+    OF_87F6B22 = 2
+    CURRENT = 3
+
+
 class Notes:
-    def __init__(self, lenient: bool = False) -> None:
-        """`lenient` is for a run that began under older rules, and must not be stopped by newer ones."""
+    def __init__(self, rules: Rules = Rules.CURRENT) -> None:
         self.counts: Counter[str] = Counter()
-        self.lenient = lenient
+        self.rules = rules
+        self.lenient = rules is Rules.OF_DB1F3CF
+        self.is_current = rules is Rules.CURRENT
 
     def add(self, what: str, count: int = 1) -> None:
         if count:

@@ -1,13 +1,38 @@
 """The data's options: the one definition behind flags and config keys."""
 
 import io
-from dataclasses import dataclass
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from sennit.errors import OptionError
 from sennit.options import require_choice, require_number
+
+COLUMNS = ("text_column", "prompt_column", "completion_column", "messages_column")
+
+
+class Mixed(NamedTuple):
+    """One more source of data."""
+
+    source: str
+    weight: Fraction
+    columns: dict[str, str]
+
+    @classmethod
+    def parse(cls, item: str) -> "Mixed":
+        weighted, *named = re.split(r",\s*(text|prompt|completion|messages)[_-]column=", item)
+        columns = {f"{part}_column": name for part, name in zip(named[::2], named[1::2], strict=True)}
+        source, _, text = weighted.rpartition("=")
+        with suppress(ValueError):
+            if source and 1e-6 <= float(text) <= 1e6:
+                return cls(source, Fraction(text.strip()), columns)
+        raise OptionError(
+            f"mix={item!r} must be SOURCE=WEIGHT, with a weight from 1e-6 to 1e6, such as code.jsonl=0.25. "
+            "Columns may follow, as in faq.csv=0.5,prompt_column=q,completion_column=a."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +46,10 @@ class DataOptions:
     eval_data: str | None = None
     """Data to measure the loss on. By default the data's validation split, if it has one."""
     mix: tuple[str, ...] = ()
-    """SOURCE=WEIGHT: more data, which gives WEIGHT sequences for each of the main data's. Repeat the flag for more."""
+    """SOURCE=WEIGHT: more data, which gives WEIGHT sequences for each of the main data's. Repeat the flag for more.
+
+    Its own columns may follow, as in faq.csv=0.5,prompt_column=q,completion_column=a.
+    """
     chat_template: Path | None = None
     """A Jinja file to use in place of the tokenizer's chat template. The export carries it."""
     packing: bool = True
@@ -34,6 +62,8 @@ class DataOptions:
     """The column of answers to the prompts. By default "completion"."""
     messages_column: str | None = None
     """The column of chat messages. By default "messages" or "conversations"."""
+    rendered: bool = False
+    """The prompts and completions have been through the chat template already, and are joined as they are."""
     encoding: str = "utf-8"
     """The encoding of the files, such as utf-16 or cp1252."""
     split: str = "train"
@@ -51,13 +81,12 @@ class DataOptions:
         if self.objective == "dpo" and (self.text_column or self.completion_column or self.messages_column):
             raise OptionError("DPO reads the columns chosen and rejected. Of the others, name only --prompt-column.")
         require_choice("packing", self.packing, (True, False))
-        columns = ("text_column", "prompt_column", "completion_column", "messages_column")
-        for name in (*columns, "eval_data", "data_config", "split", "encoding"):
+        for name in (*COLUMNS, "eval_data", "data_config", "split", "encoding"):
             value = getattr(self, name)
             if not (isinstance(value, str) and value.strip()) and (value is not None or name in ("split", "encoding")):
                 raise OptionError(f"{name}={value!r} must be a name.")
         if sum(map(bool, (self.text_column, self.prompt_column or self.completion_column, self.messages_column))) > 1:
-            given = " and ".join(name for name in columns if getattr(self, name))
+            given = " and ".join(name for name in COLUMNS if getattr(self, name))
             raise OptionError(f"{given} name different kinds of row. Give text, prompt and completion, or messages.")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
@@ -67,7 +96,13 @@ class DataOptions:
             raise OptionError(f"cache_dir={self.cache_dir!r} must be a folder's path.")
         if self.eval_data and self.held_out:
             raise OptionError("eval_data and held_out both say what to measure the loss on. Give one.")
-        _ = self.mixed
+        for each in self.mixed:
+            self.with_columns(each.columns)
+
+    def with_columns(self, columns: dict[str, Any]) -> "DataOptions":
+        """For a source that names its own."""
+        own: dict[str, Any] = dict.fromkeys(COLUMNS) | columns
+        return replace(self, mix=(), **own) if columns else self
 
     @property
     def named_columns(self) -> list[str]:
@@ -78,19 +113,9 @@ class DataOptions:
         return Path(self.cache_dir).expanduser() if self.cache_dir else None
 
     @property
-    def mixed(self) -> list[tuple[str, Fraction]]:
-        return list(map(_source_and_weight, self.mix))
+    def mixed(self) -> list[Mixed]:
+        return list(map(Mixed.parse, self.mix))
 
     @property
     def other_sources(self) -> list[str]:
-        return [*(source for source, _ in self.mixed), *filter(None, [self.eval_data])]
-
-
-def _source_and_weight(item: str) -> tuple[str, Fraction]:
-    source, _, text = item.rpartition("=")
-    try:
-        if source and 1e-6 <= float(text) <= 1e6:
-            return source, Fraction(text.strip())
-    except ValueError:
-        pass
-    raise OptionError(f"mix={item!r} must be SOURCE=WEIGHT, with a weight from 1e-6 to 1e6, such as code.jsonl=0.25.")
+        return [*(each.source for each in self.mixed), *filter(None, [self.eval_data])]

@@ -15,6 +15,7 @@ NoteImages = Callable[[int, Sequence[Any], np.ndarray], None]
 """Gets a sequence's number, its document's images, and the ids that are left of it."""
 FITTED_TOKENS, FITTED_SEQUENCES = 2**20, 128
 """Documents are fitted together until both are reached, so that memory does not grow with the data."""
+PLACE_BITS = 32
 
 
 def best_fit(lengths: Sequence[int], room: int) -> list[list[int]]:
@@ -35,16 +36,28 @@ class Packer:
     """Writes all tokens to one file, and to another the place where each sequence ends."""
 
     def __init__(
-        self, tokens: IO[bytes], bounds: IO[bytes], seq_len: int, packing: bool, separates: bool, notes: Notes
+        self,
+        tokens: IO[bytes],
+        bounds: IO[bytes],
+        seq_len: int,
+        longest: int,
+        packing: bool,
+        separates: bool,
+        notes: Notes,
     ) -> None:
+        """Sequences are filled up to `seq_len`. A longer row has one to itself, and is cut at `longest`."""
         self._tokens, self._bounds, self._notes = tokens, bounds, notes
-        self._seq_len, self._packing, self._separates = seq_len, packing, separates
+        self._seq_len, self._longest, self._packing, self._separates = seq_len, longest, packing, separates
         self._filled = self._text_length = self._waiting_tokens = 0
         self._waiting: list[np.ndarray] = []
         self.tokens = self.learned = self.sequences = 0
         self.shares_sequences = False
         self.lengths: Counter[int] = Counter()
         """How many documents have each length, before any is cut."""
+        self.lost = 0
+        """Answers' tokens that a cut has taken."""
+        self.answers_by_place = np.zeros(PLACE_BITS, np.int64)
+        """Entry n counts the answers' tokens that a cut at 2**n keeps, and a cut at half of that would not."""
         bounds.write(np.int64(0).tobytes())
 
     def add_all(self, documents: Iterable[Encoded], note_images: NoteImages | None = None) -> None:
@@ -74,7 +87,8 @@ class Packer:
         self._text_length = len(tokens) + (0 if part.starts else self._text_length)
         if part.ends:
             self.lengths[self._text_length] += 1
-        if part.starts and not self._packing:
+        keeps_apart = self._separates or not self._notes.is_current
+        if part.starts and not (self._packing and keeps_apart):
             self._end_sequence()
         self.shares_sequences |= part.starts and self._filled > 0
         while len(tokens):
@@ -84,15 +98,14 @@ class Packer:
 
     def _add_whole(self, tokens: np.ndarray, images: Sequence[Any], note_images: NoteImages | None) -> None:
         """An answer is of no use without its prompt, so the two stay in one sequence."""
-        self.lengths[len(tokens)] += 1
-        kept = tokens[: self._seq_len]
+        kept = self._cut(tokens)
         if kept.max() < LEARNED:
-            self._notes.add(f"rows skipped whose answer starts after {self._seq_len} tokens")
+            self._notes.add(f"rows skipped whose answer starts after {self._longest} tokens")
             return
         if images and len(kept) < len(tokens):
             # No answer has an image, so a cut at the last learned token goes through none.
             kept = kept[: np.flatnonzero(kept & LEARNED)[-1] + 1]
-        self._notes.add(f"rows cut to {self._seq_len} tokens", len(kept) < len(tokens))
+        self._notes.add(f"rows cut to {self._longest} tokens", len(kept) < len(tokens))
         self._notes.add("tokens cut", len(tokens) - len(kept))
         # A run of the first release keeps the sequences that it had, which were filled in the order of the file.
         if self._packing and self._separates and not self._notes.lenient:
@@ -108,13 +121,20 @@ class Packer:
             note_images(self.sequences, images, kept & ID)
         self._write(kept)
 
+    def _cut(self, tokens: np.ndarray) -> np.ndarray:
+        self.lengths[len(tokens)] += 1
+        places = np.flatnonzero(tokens & LEARNED)
+        self.answers_by_place += np.bincount(np.frexp(places)[1], minlength=PLACE_BITS)
+        self.lost += int((places >= self._longest).sum())
+        return tokens[: self._longest]
+
     def _write(self, tokens: np.ndarray) -> None:
         # Nothing predicts a sequence's first token.
         self.learned += int(np.count_nonzero(tokens[0 if self._filled else 1 :] & LEARNED))
         self._tokens.write(tokens.tobytes())
         self.tokens += len(tokens)
         self._filled += len(tokens)
-        if self._filled == self._seq_len:
+        if self._filled >= self._seq_len:
             self._end_sequence()
 
 
@@ -124,13 +144,18 @@ class PairPacker(Packer):
     def add_all(self, documents: Iterable[Encoded], note_images: NoteImages | None = None) -> None:
         halves = (tokens for tokens, _ in documents)
         for pair in zip(halves, halves, strict=True):
-            self.lengths.update(map(len, pair))
-            kept = [tokens[: self._seq_len] for tokens in pair]
+            kept, skipped = list(map(self._cut, pair)), None
             if any(tokens.max() < LEARNED for tokens in kept):
-                self._notes.add(f"pairs skipped with an answer that starts after {self._seq_len} tokens")
+                skipped = f"pairs skipped with an answer that starts after {self._longest} tokens"
+            elif self._notes.is_current and np.array_equal(kept[0], kept[1]):
+                skipped = f"pairs skipped whose two answers have the same tokens, up to the cut at {self._longest}"
+            if skipped:
+                self._notes.add(skipped)
+                if max(map(len, pair)) > self._longest:
+                    self.lost += sum(int(np.count_nonzero(tokens & LEARNED)) for tokens in kept)
                 continue
             cut = sum(map(len, pair)) - sum(map(len, kept))
-            self._notes.add(f"pairs with an answer cut at {self._seq_len} tokens", cut > 0)
+            self._notes.add(f"pairs with an answer cut at {self._longest} tokens", cut > 0)
             self._notes.add("tokens cut", cut)
             self._write(np.concatenate(kept))
             self._end_sequence()

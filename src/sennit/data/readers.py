@@ -24,7 +24,7 @@ from sennit.data.columns import Chat, Text
 from sennit.data.notes import Notes
 from sennit.data.options import DataOptions
 from sennit.data.sources import format_of
-from sennit.data.values import MAX_CHARACTERS, too_deep, too_long
+from sennit.data.values import MAX_CHARACTERS, last_word_end, too_deep, too_long
 from sennit.errors import DataError
 
 BLOCK = 2**16
@@ -32,7 +32,6 @@ TITLE_LINES = 20
 NO_SEPARATOR = "\0"
 CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 Rows = Iterator[tuple[str, Any]]
 """Each row, after the words that say where it is."""
@@ -63,7 +62,9 @@ def read_rows(rows: Iterable[tuple[str, Any]], options: DataOptions, notes: Note
     for where, row in rows:
         if not isinstance(row, dict):
             raise DataError(f'{where} is {str(row)[:60]!r}. A row must be an object, such as {{"text": "..."}}.')
-        chosen = chosen or columns.choose_columns(list(row), options, where, notes.lenient)
+        # Some pairs may have their prompt in a column, and others not.
+        if chosen is None or (options.objective == "dpo" and notes.is_current):
+            chosen = columns.choose_columns(list(row), options, where, notes.rules)
         if example := columns.example_of(row, chosen, where, notes):
             yield example
 
@@ -96,8 +97,7 @@ def _text_parts(file: IO[str], path: Path, options: DataOptions, notes: Notes) -
     if header[1:] and columns.fitting_columns(header, options):
         notes.add("files read as one text that start like a table (name them .csv, or name their columns)")
     while more := _checked(file.read(BLOCK), path):
-        # Tokenizers start a new token at the space before a word, so a cut there changes nothing.
-        cut = found.end() if (found := LAST_WORD_END.match(held)) else len(held)
+        cut = last_word_end(held)
         yield Text(str(path), held[:cut], starts, ends=False, is_file=True)
         held, starts = held[cut:] + more, False
     if starts and not held.strip():

@@ -10,7 +10,7 @@ import numpy as np
 from sennit.data.cache import Target
 from sennit.data.corpus import Corpus
 from sennit.data.mix import Mix, Part
-from sennit.data.notes import listed
+from sennit.data.notes import Rules, listed
 from sennit.data.tokens import ID, LEARNED, STARTS
 
 Row = list[tuple[str, bool]]
@@ -23,9 +23,25 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 def summary(mix: Mix) -> str:
     """A line for each source."""
     lines = [_describe(part, mix) for part in mix.parts]
-    if stops := mix.target.tokenizer.convert_ids_to_tokens(mix.new_stop_ids):
-        lines.append(f"Answers end with {' or '.join(stops)}, and the export's generation will stop there too.")
+    target = mix.target
+    if lost := mix.answers_lost():
+        share = f"{lost:.1%}" if lost >= 0.001 else "under 0.1%"
+        lines.append(
+            f"--seq-len {target.seq_len} loses {share} of the answers' tokens. Leave it out to learn rows whole."
+            if target.longest < target.context
+            else f"The model's context of {target.context:,} tokens loses {share} of the answers' tokens."
+        )
+    if stops := " or ".join(target.names_of(mix.new_stop_ids)):
+        lines.append(f"Answers end with {stops}, and {_what_stops(target)}.")
     return printable("\n".join(lines))
+
+
+def _what_stops(target: Target) -> str:
+    if target.base_stop_ids is None:
+        return "the export's generation will stop there too"
+    if target.base_stop_ids and target.rules is Rules.CURRENT:
+        return f"then with {target.names_of(target.base_stop_ids)[0]}, at which peft's generation stops"
+    return "peft stops there only if you pass that token to generate, as eos_token_id"
 
 
 def _describe(part: Part, mix: Mix) -> str:
@@ -34,14 +50,15 @@ def _describe(part: Part, mix: Mix) -> str:
     unit, lengths = "document" if facts["is_text_files"] else "row", facts["lengths"]
     held_out = f" Held out: {facts['held_out']:,} {'sequences' if facts['is_text_files'] else 'rows'}."
     images = f" Images: {facts['images']:,}." if "images" in facts else ""
+    longer = " A longer row has a sequence to itself." * (facts["longest_sequence"] > facts["seq_len"])
     separation = (
         "Each sequence is a pair." if facts["is_paired"] else _separation(facts["shares_sequences"], mix.target)
     )
     return (
         f"{part.corpus.name}{share if part.weight else ' (held out)'}: {facts['rows']:,} {unit}"
         f"{'s' * (facts['rows'] > 1)}, {facts['tokens']:,} tokens ({facts['labels']:,} with a loss), "
-        f"{facts['sequences']:,} sequences of up to {mix.target.seq_len} tokens in an epoch, "
-        f"{facts['filled']:.0%} full. A document has {lengths['shortest']:,} to {lengths['longest']:,} tokens, "
+        f"{facts['sequences']:,} sequences of up to {facts['seq_len']} tokens in an epoch, "
+        f"{facts['filled']:.0%} full.{longer} A document has {lengths['shortest']:,} to {lengths['longest']:,} tokens, "
         f"and the median is {lengths['median']:,}.{images}{held_out * bool(facts['held_out'])}"
         f"{listed(facts['notes']) + part.left_out or ' Nothing was cut or skipped.'} "
         f"{separation}"

@@ -21,6 +21,7 @@ DATE_MACRO = (
 )
 
 QUESTION, ANSWER = {"role": "user", "content": "trial_question"}, {"role": "assistant", "content": "trial_answer"}
+SYSTEM = {"role": "system", "content": "trial_system"}
 FUNCTION = {"name": "trial_tool", "arguments": {"trial_key": "trial_value"}}
 # Mistral's templates insist on an id of nine characters.
 CALL = {**ANSWER, "content": "", "tool_calls": [{"id": "trial0001", "type": "function", "function": FUNCTION}]}
@@ -32,7 +33,7 @@ Spans = list[tuple[int, int]]
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, Any], special_tokens: Sequence[str]) -> None:
         """`named_tokens` has `eos_token` and the like."""
-        self._source, self._named_tokens = source, {"tools": None, "documents": None, **named_tokens}
+        self.source, self._named_tokens = source, {"tools": None, "documents": None, **named_tokens}
         # `apply_chat_template` would copy and check every message in each of a chat's renderings.
         self._compiled = _compile_jinja_template(source)
         self._globals = {**self._compiled.globals, **self._named_tokens, "strftime_now": DATE.strftime}
@@ -66,7 +67,7 @@ class ChatTemplate:
             return []
         keywords = {**self._named_tokens, **variables, "return_assistant_tokens_mask": True}
         # This call passes no function on, so the date comes from a macro.
-        return render_jinja_template([messages], chat_template=DATE_MACRO + self._source, **keywords)[1][0]
+        return render_jinja_template([messages], chat_template=DATE_MACRO + self.source, **keywords)[1][0]
 
     def closing_tokens(self, text: str, start: int = 0) -> Spans:
         """The special tokens after `start` that have nothing but others and white space after them."""
@@ -81,6 +82,14 @@ class ChatTemplate:
     def opener(self, of_tool_result: bool) -> str | None:
         """Where an answer has no end of its own, as in GLM: the next turn's first token, at which generation stops."""
         return None if self._closes_answers else self._openers[of_tool_result] or self._openers[False]
+
+    def frame(self) -> str:
+        """All that it writes around the messages of a plain chat."""
+        return self._trial(SYSTEM, QUESTION, ANSWER) + self._trial(QUESTION, ANSWER, QUESTION, asks=True)
+
+    def asking(self) -> str:
+        """What it writes after a question, for the answer to follow."""
+        return self._trial(QUESTION, asks=True).partition(QUESTION["content"])[2].strip()
 
     def _find_epilogue(self) -> str:
         chats = (QUESTION, ANSWER), (QUESTION, ANSWER, QUESTION)
@@ -111,9 +120,9 @@ class ChatTemplate:
             if "trial_value" in text and "{'trial_key'" not in text and '\\"trial_key' not in text:
                 break
 
-    def _trial(self, *messages: Message) -> str:
+    def _trial(self, *messages: Message, asks: bool = False) -> str:
         try:
-            return self.render(list(map(self.in_its_form, messages)), {}, asks=False)
+            return self.render(list(map(self.in_its_form, messages)), {}, asks)
         except Exception:  # A template can raise anything.
             return ""
 

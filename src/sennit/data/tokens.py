@@ -10,7 +10,9 @@ import numpy as np
 
 from sennit.data.answers import Document
 from sennit.data.columns import Text
+from sennit.data.control_tokens import GUARD, GuardedTokenizer
 from sennit.data.template import Spans
+from sennit.data.values import last_word_end
 from sennit.errors import DataError
 
 # A token is stored as 32 bits: its id, and these two marks.
@@ -18,6 +20,8 @@ LEARNED, STARTS = 1 << 31, 1 << 30
 ID = STARTS - 1
 BATCH_CHARACTERS = 2**18
 CONTEXT_CHARACTERS = 200
+BLOCK_CHARACTERS = 2**19
+"""A tokenizer takes hundreds of bytes for each character, so a longer text goes through it in blocks."""
 
 
 class Encoded(NamedTuple):
@@ -28,6 +32,7 @@ class Encoded(NamedTuple):
 class Encoder:
     def __init__(self, tokenizer: Any, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary, self._end = tokenizer, vocabulary, tokenizer.eos_token_id
+        self._guarded = GuardedTokenizer(tokenizer)
         self._has_offsets = getattr(tokenizer, "is_fast", False)
         bare, whole = self._ids("A sample."), tokenizer("A sample.")["input_ids"]
         at = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
@@ -46,11 +51,25 @@ class Encoder:
                     yield Encoded(self._marked(source, encoding), source)
 
     def _tokenize(self, batch: list[Text | Document]) -> list[Any]:
+        """None for a text that has to go through `_ids`."""
+        are_usual = [len(each.text) <= BLOCK_CHARACTERS and GUARD not in each.text for each in batch]
+        texts = [each.text for each in itertools.compress(batch, are_usual)]
         # Not through the tokenizer's own call, which would also make Python lists that are not needed.
-        return self._tokenizer.backend_tokenizer.encode_batch([each.text for each in batch], add_special_tokens=False)
+        encodings = iter(self._tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False))
+        return [next(encodings) if is_usual else None for is_usual in are_usual]
 
     def _ids(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids, start = list[int](), 0
+        while start < len(text):
+            block = text[start : start + BLOCK_CHARACTERS]
+            if start + len(block) < len(text):
+                block = block[: last_word_end(block)]
+            if GUARD in block:
+                ids += self._guarded.ids(block)
+            else:
+                ids += self._tokenizer(block, add_special_tokens=False, verbose=False)["input_ids"]
+            start += len(block)
+        return ids
 
     def _marked(self, source: Text | Document, encoding: Any) -> np.ndarray:
         if isinstance(source, Text):

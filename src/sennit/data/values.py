@@ -8,7 +8,13 @@ from sennit.errors import DataError
 
 MAX_CHARACTERS = 2**24
 MAX_NESTING = 32
-NO_CHARACTER = re.compile("[\0\ud800-\udfff]")
+NO_CHARACTER = re.compile("[\0\ud800-\udfff\ufdd0]")
+LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+def last_word_end(text: str) -> int:
+    """Tokenizers start a new token at the space before a word, so a cut there changes nothing."""
+    return found.end() if (found := LAST_WORD_END.match(text)) else len(text)
 
 
 def plain(name: Any) -> str:

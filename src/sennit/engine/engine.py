@@ -1,6 +1,5 @@
 """The calls that users make on a model that `parallelize` has laid out. The work itself is in `step.py`."""
 
-import logging
 import os
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,8 +10,11 @@ import torch
 from torch import nn
 
 from sennit.core.layout import Layout
+from sennit.core.paths import local_path
 from sennit.core.weights import Values, Weight
 from sennit.engine.generation import Samples, Sampling, generate, require_generation
+from sennit.engine.guards import check_parameters
+from sennit.engine.non_finite import find_non_finite
 from sennit.engine.report import Report, merge
 from sennit.engine.step import Step
 from sennit.errors import DataError, LayoutError, OptionError
@@ -27,8 +29,6 @@ from sennit.objective.batch import Batch, Share, padding_mask
 from sennit.objective.objective import Tally, Wanted
 from sennit.objective.routing import Routing
 from sennit.options import require_count
-
-log = logging.getLogger("sennit")
 
 
 class Engine:
@@ -47,7 +47,6 @@ class Engine:
         # The state of a hand-written loop.
         self._by_hand: Tally | None = None
         self._awaits_backward = False
-        self._ignored_options = step.objective.balancing.only_in_step if self.rank == 0 else []
         step.updater.optimizer.register_step_pre_hook(self._refuse_step_by_hand)
 
     @property
@@ -124,6 +123,10 @@ class Engine:
         """The losses in evaluation mode. Gradients, counters and random numbers are left as they are."""
         return self._step.run_without_gradients(self._step.begin(batch, local))
 
+    def find_non_finite(self, batch: Batch) -> str:
+        """After a skipped step on this batch: says in words where the first NaN or infinity arises."""
+        return find_non_finite(self._step, lambda: self.evaluate(batch))
+
     def predict(self, batch: Batch) -> torch.Tensor:
         """The model's first output for the whole batch, in evaluation mode, in host memory on every rank."""
         return self._for_each_row(batch, Wanted.OUTPUTS)
@@ -178,6 +181,13 @@ class Engine:
         if self.layout.cp > 1:
             raise LayoutError(f"With cp={self.layout.cp} no rank has whole rows to return. Use step, or cp=1.")
         step, context, routings = self._step, self._step.parallel.context, []
+        if torch.is_grad_enabled():
+            check_parameters(step.blueprint.weights)
+            if ignored := " and ".join(step.objective.balancing.only_in_step):
+                raise OptionError(
+                    f"engine(...) trains on the loss that you pass, which would lack the term of {ignored}. "
+                    "Use step, or leave that option out."
+                )
         named = dict(zip(["input_ids"], args, strict=False)) | kwargs
         context.check(named)
         documents, is_token = context.documents_of(named, reads_padding=True), step.to_device(padding_mask(kwargs))
@@ -192,9 +202,6 @@ class Engine:
         with context.running(documents):
             output = step.call_model(args, kwargs, is_token, self.data_rank, keep_routing)
         if torch.is_grad_enabled():
-            if ignored := " and ".join(self._ignored_options):
-                log.warning("engine(...) trains on the loss that you pass, so %s has no effect. Use step.", ignored)
-                self._ignored_options = []
             self._awaits_backward = self._awaits_backward or self._by_hand is None
             step.randomness.rounds += 1
             step.objective.watch.add_counts(routings[0], self._hand_tally().counts)
@@ -237,7 +244,7 @@ class Engine:
             require_count("keep", keep)
         if self._since_update is not None:
             raise OptionError("A checkpoint holds no gradients, and some are waiting. Call update before save.")
-        return self._saver.save(Path(folder), extra or {}, keep, background)
+        return self._saver.save(local_path(folder), extra or {}, keep, background)
 
     def wait_for_save(self) -> None:
         self._saver.wait()
@@ -247,7 +254,7 @@ class Engine:
 
         With `optimizer=False` it loads the weights alone.
         """
-        extra = self._saver.load(Path(folder), optimizer)
+        extra = self._saver.load(local_path(folder), optimizer)
         self._since_update = self._by_hand = None
         return extra
 
@@ -259,12 +266,13 @@ class Engine:
         overwrite: bool = False,
         merge: bool = False,
     ) -> None:
-        """Writes safetensors files, and the config of a transformers model. The default type is fp32.
+        """Writes safetensors files, and the config of a transformers model. By default each tensor keeps its type.
 
-        "source" keeps each tensor's type. An opened model's other files, and tensors that do not train, are copied.
-        Of a PeftModel it writes the adapter or, with `merge`, the model with the adapter added to its weights.
+        That is its type in the source's files, or bf16 if it was quantized there. An opened model's other files, and
+        tensors that do not train, are copied. Of a PeftModel it writes the adapter or, with `merge`, the model with the
+        adapter added to its weights.
         """
-        export_model(self._contents(), self._step.world, Path(folder), dtype, overwrite, merge)
+        export_model(self._contents(), self._step.world, local_path(folder), dtype, overwrite, merge)
 
     def stream_weights(self, dtype: torch.dtype | str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
         """Each whole tensor of a merged `export` under its name, in host memory. Every rank must take all of them."""

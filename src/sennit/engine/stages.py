@@ -17,6 +17,7 @@ from sennit.core.region import Region
 from sennit.core.weights import Weight
 from sennit.core.world import World
 from sennit.engine.engine import Engine
+from sennit.engine.guards import check_parameters
 from sennit.engine.step import Step
 from sennit.errors import LayoutError, ModelError, OptionError
 from sennit.files.checkpoint.base import Base
@@ -124,6 +125,7 @@ def parallelize(
 
 def _check(blueprint: Blueprint, optimizer: torch.optim.Optimizer, layout: Layout, is_frozen: bool) -> None:
     check_model(blueprint.model, blueprint.weights, layout.ranks, trains=not is_frozen)
+    check_parameters(blueprint.weights)
     check_optimizer(optimizer, set(blueprint.adoption.given.parameters()))
     replaced = blueprint.adoption.replaced.items()
     names = {old: blueprint.by_tensor[new].name for old, (new, _) in replaced if old.shape != new.shape}

@@ -7,7 +7,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial, reduce
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor
 from sennit.core.randomness import Randomness
 from sennit.core.stopwatch import Stopwatch
 from sennit.core.torch_private import tree_map_only
+from sennit.engine.guards import BlockOrder, check_parameters
 from sennit.engine.report import Report, add_sums, merge
 from sennit.errors import OptionError
 from sennit.model import traits
@@ -59,18 +60,28 @@ class Step:
         self.rebalancer = Rebalancer(parallel.experts, moments, self.groups.layout, self.world, every)
         self.randomness = Randomness(seed, self.device, self.groups.along("cp").index)
         self.stopwatch = Stopwatch(self.device)
-        self._trials = Trials(objective, blueprint, self.groups, options, self._trial_loss)
+        self._trials = Trials(objective, blueprint, self.world, self.groups, options, self._trial_loss)
         self.teacher: Step | None = None
         self.options = options
         self._skips_padding = traits.is_stock_language_model(blueprint.skeleton)
         # Rows of other lengths would each need a new graph or schedule, or would get other rotary angles.
         self.trims_rows = not (options.compile or parallel.pipeline or objective.balancing.rotaries)
+        is_by_row = self._skips_padding and not (objective.balancing.couples_rows or objective.task.reads_output)
+        # A `token_loss_fn` may count on the micro-batch that it was promised.
+        has_own_cut = objective.task.token_loss_fn is not None and options.micro_batch is not None
+        objective.cutter.parts_ragged_rows = self.trims_rows and is_by_row and not has_own_cut
+        # transformers' own code runs the same blocks on every rank, and a pipeline has traced them.
+        may_differ = not type(self.model).__module__.startswith("transformers.") and not parallel.pipeline
+        with_collectives = [*blueprint.blocks, *(layer.module for layer in parallel.experts.layers)]
+        is_watched = may_differ and self.world.size > 1 and with_collectives
+        self._block_order = BlockOrder(self.model, with_collectives, self.world) if is_watched else None
         waits = self.device.type != "cpu" and traits.stock_model(self.model) is not None
         self._host_checks = HostChecks(blueprint.blocks) if waits else None
 
     def forward_backward(self, batch: Batch, local: bool) -> Tally:
         if not any(weight.trainable for weight in self.blueprint.weights):
             raise OptionError("This engine has no optimizer, so it cannot train. Use evaluate, log_probs or predict.")
+        check_parameters(self.blueprint.weights)
         with self.stopwatch.timing("sync"):
             tally = self.begin(batch, local)
         with torch.enable_grad(), self.stopwatch.timing("backward"):
@@ -83,12 +94,12 @@ class Step:
         task, cutter = self.objective.task, self.objective.cutter
         row, count = cutter.agree(batch, local), 0.0
         if self.teacher and wanted is Wanted.LOSS:
-            self.teacher.objective.cutter.agree(batch, local)
+            self.teacher.objective.cutter.agree(_without_routes(batch), local)
         if row is not None and wanted is Wanted.LOG_PROBS:
             task.require_labels(row, by_token=True)
         if row is not None and wanted is Wanted.LOSS:
             task.require_labels(row)
-            self._trials.run(row, None if local else batch)
+            self._trials.run(row, batch, local)
             count = task.count(batch) if cutter.count_rows(batch) else 0
         return self.objective.new_tally(cutter.cut(batch, local, row, count), wanted)
 
@@ -144,7 +155,8 @@ class Step:
 
     def teach(self, share: Share) -> Tally:
         """Runs a student's micro-batches as far as the head. Only their hidden states are kept."""
-        tally = self.objective.new_tally(share, Wanted.TEACHING)
+        own = [replace(micro, inputs=_without_routes(micro.inputs)) for micro in share.micro_batches]
+        tally = self.objective.new_tally(replace(share, micro_batches=own), Wanted.TEACHING)
         tally.head = {} if self.options.zero == 3 else None
         with self.without_gradients():
             self.run_passes(tally)
@@ -226,8 +238,13 @@ class Step:
 
         `number` picks the pass's random numbers. `then` runs inside FSDP's root, so the head is still gathered.
         """
+
+        def run() -> Any:
+            with self._block_order.of_a_pass() if self._block_order else nullcontext():
+                return self.model(*args, **kwargs)
+
         with self.randomness.of(number), self.objective.watch.watching(is_token, self.groups.along("cp")) as routing:
-            return self.parallel.root(lambda: then(self.model(*args, **kwargs), routing))
+            return self.parallel.root(lambda: then(run(), routing))
 
     def update(self, tallies: Sequence[Tally], earlier: Report | None) -> Report:
         """`earlier` reports the passes since the last update that are not in `tallies`."""
@@ -299,3 +316,8 @@ class Step:
         return tree_map_only(
             Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, self.to_device(values)
         )
+
+
+def _without_routes(batch: Batch) -> Batch:
+    """For a teacher, whose own routers choose. `routed_experts` are the student's."""
+    return {key: value for key, value in batch.items() if key != "routed_experts"}

@@ -2,17 +2,21 @@
 
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import GenerationConfig
 
+from sennit.core.region import Region
 from sennit.errors import ModelError
 from sennit.files.entries import INDEX, SINGLE, entries_of
 from sennit.model.lora import import_peft
+from sennit.model.origin import find_origins
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -67,9 +71,13 @@ class AdapterFolder:
         with suppress(OSError):
             base.generation_config = GenerationConfig.from_pretrained(self.path)
         try:
+            config = peft.LoraConfig.from_pretrained(self.path)
+            config.init_lora_weights = self._prepare_base(base, config.init_lora_weights, shapes)
             model = peft.PeftModel.from_pretrained(
-                base, self.path, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
+                base, self.path, config=config, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
             )
+        except ModelError:
+            raise
         except (ValueError, RuntimeError, KeyError, TypeError) as error:
             cause = " ".join(str(error).split())[:300]
             raise ModelError(f"The adapter in {self.path} does not fit {self.base}: {cause}") from None
@@ -79,6 +87,24 @@ class AdapterFolder:
             if isinstance(tensor := getattr(owner, name), nn.Parameter):
                 tensor.requires_grad_()
         return model.train()
+
+    def _prepare_base(self, base: Any, initialization: Any, keys: Iterable[str]) -> Any:
+        """Returns how peft is to initialize. PiSSA and OLoRA change the base's weights, so those are read now."""
+        kind = str(initialization).lower()
+        if kind in ("true", "false", "gaussian", "eva", "orthogonal"):
+            return True
+        if not kind.startswith(("pissa", "olora")):
+            raise ModelError(
+                f"The adapter in {self.path} was initialized with {initialization}, which changed its base model in a "
+                "way that cannot be repeated here. Convert it to plain LoRA with peft, or merge it."
+            )
+        origin = find_origins(base)[base][0]
+        for path in (key.removesuffix(".lora_A.weight") for key in keys if key.endswith(".lora_A.weight")):
+            layer, name = base.get_submodule(path), f"{path}.weight"
+            values = torch.empty(layer.weight.shape, dtype=origin.source(name).dtype(name))
+            origin.source(name).read(name, Region.whole(values.shape), values)
+            layer.weight = nn.Parameter(values)
+        return initialization
 
 
 def _holds_adapter(name: Any) -> bool:

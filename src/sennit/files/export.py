@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
+from sennit.core.paths import local_path
 from sennit.core.region import Region
 from sennit.core.weights import DTYPES, Weight
 from sennit.core.world import World
@@ -64,8 +65,7 @@ def export_model(
     """A collective. A model with an adapter gives that alone, unless it is to be merged."""
     (skeleton, weights, fetch, adapter, owners, source), asked = contents, _export_dtype(dtype)
     if adapter and merge:
-        weights, fetch = _merging(adapter, weights, fetch)
-        adapter = None
+        skeleton, weights, fetch, adapter, owners, source = _merged(contents)
     pieces = [Piece(weight, _type_in_file(weight, asked)) for weight in weights]
     usual = asked or _usual_type(pieces)
     if adapter:
@@ -73,7 +73,7 @@ def export_model(
         writer: Writer = AdapterWriter(folder, usual, world, {ADAPTER_FILE: saved}, adapter)
     else:
         with world.together():
-            form = FileForm(skeleton, source)
+            form = FileForm(skeleton, source, weights)
             shards, carried = plan_shards(form, pieces)
         writer = ModelWriter(folder, usual, world, shards, form, carried)
     ranks = writer.start(overwrite)
@@ -98,10 +98,10 @@ def stream_model(
     contents: Contents, world: World, dtype: torch.dtype | str | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """A collective. The tensors of a merged export, on every rank, with one file's values in memory at a time."""
-    (skeleton, weights, fetch, adapter, _, source), asked = contents, _export_dtype(dtype)
-    weights, fetch = _merging(adapter, weights, fetch) if adapter else (weights, fetch)
+    skeleton, weights, fetch, _, _, source = _merged(contents)
+    asked = _export_dtype(dtype)
     with world.together():
-        form = FileForm(skeleton, source)
+        form = FileForm(skeleton, source, weights)
         shards, _ = plan_shards(form, [Piece(weight, _type_in_file(weight, asked)) for weight in weights])
 
     def everywhere(piece: Piece) -> torch.Tensor:
@@ -181,8 +181,7 @@ def export_checkpoint(
     for record in state["model"]["weights"]:
         names, shape = record["names"], torch.Size(record["shape"])
         stored = reader.stored.get(WEIGHT.format(names[0]), torch.empty(0))
-        if dtype == "source" and "dtype" not in record:
-            raise OptionError(f"{path} is too old to know its source's types. Use bf16 or fp32, or resume it once.")
+        # The oldest checkpoints do not know their source's types.
         came_in = getattr(torch, record["dtype"]) if "dtype" in record else stored.dtype
         weights.append(Weight(names, [], shape, came_in, record["may_round"], False, Region.whole(shape)))
         weights[-1].packing = Packing(**record["packing"]) if "packing" in record else None
@@ -208,7 +207,7 @@ def export_checkpoint(
     adapter = state["model"].get("adapter")
     contents = Contents(_rebuild(state["model"], trust_remote_code), weights, fetch, adapter and Adapter(**adapter))
     source = None if adapter and not merge else _reopen(state["model"].get("source"))
-    export_model(contents._replace(source=source), world, Path(out), dtype, overwrite, merge)
+    export_model(contents._replace(source=source), world, local_path(out), dtype, overwrite, merge)
 
 
 def _reopen(address: Mapping[str, Any] | None) -> Source | None:
@@ -237,31 +236,43 @@ def _rebuild(description: Mapping[str, Any], trust_remote_code: bool) -> Any:
 
 def _export_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     """None for each tensor's own."""
-    if dtype == "source":
+    if dtype in (None, "source"):
         return None
     for name, known in DTYPES.items():
-        if dtype in (name, known, str(known).removeprefix("torch."), None):
+        if dtype in (name, known, str(known).removeprefix("torch.")):
             return known
     raise OptionError(f"dtype={dtype!r} is not a choice. Use torch.float32, torch.bfloat16, torch.float16 or 'source'.")
 
 
-def _merging(adapter: Adapter, weights: Sequence[Weight], fetch: Fetch) -> tuple[list[Weight], Fetch]:
-    """The weights of the plain model, and a fetch that adds the updates to them."""
-    by_name = {weight.name: weight for weight in weights}
-    for name in (name for weight in weights if len(weight.names) > 1 for name in weight.names):
-        if name in adapter.updates:
-            raise ModelError(f"{name} is tied to another weight, which a merge would change. Export the adapter.")
+def _merged(contents: Contents) -> Contents:
+    """The plain model, whose fetch adds the adapter's updates. An updated weight is no longer tied to any other."""
+    if (adapter := contents.adapter) is None:
+        return contents
+    by_name = {weight.name: weight for weight in contents.weights}
+    factors = {factor for name in adapter.updates for factor in factor_names(name)}
+    originals: dict[Weight, Weight] = {}
+    for weight in (weight for weight in contents.weights if weight.name not in factors):
+        updated = [[name] for name in weight.names if name in adapter.updates]
+        groups = list(filter(None, [[name for name in weight.names if [name] not in updated], *updated]))
+        originals |= {replace(weight, names=names) if groups[1:] else weight: weight for names in groups}
+
+    def as_stored(piece: Piece) -> Piece:
+        return Piece(originals[piece.weight], piece.dtype, piece.rows)
 
     def fetch_merged(piece: Piece, rank: int) -> torch.Tensor | None:
         if (name := piece.weight.name) not in adapter.updates:
-            return fetch(piece, rank)
+            return contents.fetch(as_stored(piece), rank)
         # The sum is rounded once. A stack's factors have a row for each expert, as the stack has.
-        terms = (by_name[each] for each in (name, *factor_names(name)))
-        base, a, b = (fetch(Piece(weight, torch.float32, piece.rows), rank) for weight in terms)
+        terms = originals[piece.weight], *(by_name[each] for each in factor_names(name))
+        base, a, b = (contents.fetch(Piece(weight, torch.float32, piece.rows), rank) for weight in terms)
         if base is None or a is None or b is None:
             return None
         scale, transposed = adapter.updates[name]
         return base.add_((a.mT @ b.mT if transposed else b @ a).mul_(scale)).to(piece.dtype)
 
-    factors = {factor for name in adapter.updates for factor in factor_names(name)}
-    return [weight for weight in weights if weight.name not in factors], fetch_merged
+    return contents._replace(
+        weights=list(originals),
+        fetch=fetch_merged,
+        adapter=None,
+        owners=lambda piece: contents.owners(as_stored(piece)),
+    )

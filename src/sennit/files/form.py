@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -20,9 +20,15 @@ FOR_TRAINING = re.compile(r"output_router_logits|use_cache|gradient_checkpointin
 
 
 class FileForm:
-    def __init__(self, skeleton: Any, source: Source | None = None) -> None:
+    def __init__(self, skeleton: Any, source: Source | None = None, weights: Sequence[Weight] = ()) -> None:
         """Without a `source` that has weights, the form is what `save_pretrained` would write."""
         self.skeleton, self.source = skeleton, source
+        by_name = {name: weight for weight in weights for name in weight.names}
+        tied = skeleton.all_tied_weights_keys if isinstance(skeleton, PreTrainedModel) else {}
+        self._is_untied = any(
+            by_name.get(one, by_name.get(other)) is not by_name.get(other) for one, other in tied.items()
+        )
+        """Whether the config ties weights that have been trained apart."""
         self._conversions: dict[str, Conversion] = {}
         self.carried: list[Entry] = []
         """The source's tensors that transformers does not build, such as a layer for multi-token prediction."""
@@ -55,6 +61,8 @@ class FileForm:
         config.architectures = [type(self.skeleton).__name__]
         for level in config_levels(config).values():
             level.dtype = dtype
+            if self._is_untied and getattr(level, "tie_word_embeddings", False):
+                level.tie_word_embeddings = False
         if self.source and self.source.config.get("model_type") == config.model_type:
             for path, level in config_levels(config).items():
                 shipped = reduce(lambda holder, key: holder.get(key) or {}, path.split(".")[:-1], self.source.config)

@@ -70,6 +70,14 @@ class Loader:
                 if weight.held and weight.master.numel():
                     read_into(weight, origin.source(name), name)
 
+    def read(self, weight: Weight, region: Region, into: torch.Tensor) -> None:
+        """A part of one weight, for a model that is not laid out."""
+        if weight in self._values:
+            region.take(self._values[weight], into)
+        else:
+            origin, name = self._origins[weight]
+            origin.source(name).read(name, region, into)
+
     def frozen_from_files(self) -> dict[Weight, tuple[Origin, str]]:
         """With each one's name in its origin."""
         return {

@@ -1,11 +1,10 @@
 """Opens a Hugging Face model without reading its weights."""
 
 import contextlib
-import logging
 import os
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -14,30 +13,41 @@ from torch import nn
 from sennit.core.weights import list_weights, skeleton_of
 from sennit.errors import ModelError
 from sennit.files.adapters import AdapterFolder
+from sennit.files.entries import INDEX, SINGLE
 from sennit.files.hub import download_lock, pin_commit
 from sennit.files.reading import WeightFiles
-from sennit.files.source import Source
+from sennit.files.source import WEIGHTS, Source
 from sennit.model.building import build_model, stored_dtype, with_overrides
 from sennit.model.origin import Origin, find_origins
 from sennit.model.resizing import resize_token_embeddings
 from sennit.model.seeding import SeededWeights, initialise_buffers
-from sennit.options import require_count
-
-log = logging.getLogger("sennit")
+from sennit.options import require_choice, require_count
 
 HUB_KEYWORDS = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "force_download")
 IMPLEMENTATION_KEYWORDS = ("attn_implementation", "experts_implementation")
 
 
-def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **keywords: Any) -> Any:
+def open_model(
+    model: Any,
+    *,
+    seed: int = 0,
+    from_scratch: bool | Literal["missing"] = False,
+    trust_remote_code: bool = False,
+    **keywords: Any,
+) -> Any:
     """The stock transformers model, in training mode, with no weights read. `parallelize` reads each rank's own.
 
-    `model` is a Hub name, a folder or a config. Without weight files, the weights come from `seed`, and are the same
-    in every layout. The other keywords are `from_pretrained`'s: `revision`, `attn_implementation` and the like, and
+    `model` is a Hub name, a folder or a config. The files must hold every tensor. With `from_scratch`, or for a config,
+    the weights come from `seed`, and are the same in every layout. "missing" draws only those that the files lack,
+    such as a new head. The other keywords are `from_pretrained`'s: `revision`, `attn_implementation` and the like, and
     values that override the config's. All files of a Hub model come from one commit, the same on every rank.
     An adapter's folder gives a PeftModel of the opened base model.
     """
+    require_choice("from_scratch", from_scratch, (False, True, "missing"))
     if adapter := AdapterFolder.at(model):
+        if from_scratch is True:
+            raise ModelError(f"{model} is an adapter, and needs its base model's weights. Leave out --from-scratch.")
+        keywords["from_scratch"] = from_scratch
         base = open_model(adapter.base, seed=seed, trust_remote_code=trust_remote_code, **adapter.hub(keywords))
         return adapter.put_on(base)
     require_count("seed", seed, least=0)
@@ -57,7 +67,7 @@ def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **
     if commit := None if name is None else pin_commit(name, hub):
         hub["revision"] = commit
     config = keywords.pop("config", None) or (model if name is None else read_config(name, trust_remote_code, hub))
-    source = None if name is None else Source.open(name, hub)
+    source = None if name is None else Source.open(name, hub, with_weights=from_scratch is not True)
     opened = build_model(with_overrides(config, keywords), trust_remote_code, implementations)
     initialise_buffers(opened, seed)
     skeleton = skeleton_of(opened)
@@ -68,9 +78,11 @@ def open_model(model: Any, *, seed: int = 0, trust_remote_code: bool = False, **
             with download_lock(name, hub), contextlib.suppress(OSError):
                 opened.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
     if files is not None:
-        _check_complete(opened, files, str(name))
-    elif name is not None:
-        log.warning("%s has no weights, so the model starts from random ones, of seed %d.", name, seed)
+        if (missing := _missing_from(files, opened, str(name))) and not from_scratch:
+            as_shipped = build_model(read_config(str(name), trust_remote_code, hub), trust_remote_code, implementations)
+            _refuse_unless_added(missing, as_shipped, str(name))
+    elif name is not None and not from_scratch:
+        raise ModelError(_no_weights(name))
     origin = Origin(opened, files, SeededWeights(skeleton, seed), stored_dtype(config), commit, source)
     for module in opened.modules():
         if isinstance(module, transformers.PreTrainedModel):
@@ -89,7 +101,7 @@ def describe_files(model: Any) -> str:
     """What a user should know of where an opened model's weights come from. It is empty if all is plain."""
     origin = find_origins(model)[model][0]
     if origin.files is None:
-        return "It has no weights, and starts from random ones."
+        return "It starts from random weights."
     packing, unused = origin.opened_from and origin.opened_from.packing, origin.files.unused
     said = (
         [f"Its {packing.name} weights are unpacked as they are read, but frozen experts stay packed."]
@@ -137,12 +149,33 @@ def has_vocabulary(tokenizer: Any) -> bool:
     return len(tokenizer) > len(tokenizer.all_special_ids) + 1
 
 
-def _check_complete(model: Any, files: WeightFiles, name: str) -> None:
+def _missing_from(files: WeightFiles, model: Any, name: str) -> list[str]:
     missing = [weight.name for weight in list_weights(model) if weight.is_parameter and weight.name not in files]
-    # A new head or pooler is ordinary. A hole in the numbered layers is damage.
+    # A head or a pooler may be new. A hole in the numbered layers is damage.
     if holes := [path for path in missing if any(part.isdigit() for part in path.split(".")) or "embed" in path]:
         raise ModelError(
             f"The files of {name} have no {holes[0]} ({len(holes)} missing in all). Check that the config fits them."
         )
-    if missing:
-        log.warning("The files of %s have no %s. These start from the seed.", name, ", ".join(missing))
+    return missing
+
+
+def _refuse_unless_added(missing: list[str], as_shipped: Any, name: str) -> None:
+    """A tensor that only the user's own keywords have brought into the model is made from the seed."""
+    shipped = {weight.name for weight in list_weights(as_shipped)}
+    if lacking := [each for each in missing if each in shipped]:
+        raise ModelError(
+            f"The files of {name} have no {', '.join(lacking[:5])}, which would be random. Download or save the whole "
+            "model. Or draw all weights with --from-scratch, or only these with open_model(from_scratch='missing')."
+        )
+
+
+def _no_weights(name: str) -> str:
+    files = (path.relative_to(name) for depth in ("*", "*/*", "*/*/*") for path in sorted(Path(name).glob(depth)))
+    other = next((file for file in files if WEIGHTS.match(file.name) or file.suffix == ".incomplete"), None)
+    if other is None:
+        advice = "Download its weights"
+    elif other.name in (SINGLE, INDEX):
+        advice = f"Its weights are in {other.parent}: give that folder, with the config in it"
+    else:
+        advice = f"It has {other}, which is in another format or not whole: download or convert the model again"
+    return f"{name} has no {SINGLE} or {INDEX}. {advice}. To start from random weights, add --from-scratch."

@@ -90,6 +90,14 @@ def unpacked(entries: Sequence[Entry], packing: Format) -> list[Entry]:
     return [*joined, *(entry for key, entry in left.items() if not FOR_ACTIVATIONS.search(key))]
 
 
+def _require_scale_type(scales: Entry, also: str = "") -> None:
+    if not (TYPES[scales.dtype].is_floating_point or scales.dtype == also):
+        raise ModelError(
+            f"{scales.file} stores {scales.key} as {scales.dtype}, which is no type for a scale. "
+            "Use the model's bf16 edition."
+        )
+
+
 def _join_mxfp4(blocks: Entry, take: Callable[..., Entry]) -> Packed | None:
     """Blocks are [experts, out, in / 32, 16], each scaled by a power of two. The model's stack is transposed."""
     if not blocks.key.endswith("_blocks") or blocks.dtype != "U8" or len(blocks.shape) != 4:
@@ -110,10 +118,13 @@ def _join_fp8(height: int, width: int, values: Entry, take: Callable[..., Entry]
         return None
     *experts, outputs, inputs = values.shape
     scales = take(f"{values.key}_scale_inv", (*experts, -(-outputs // height), -(-inputs // width)))
+    _require_scale_type(scales, also="U8")
 
     def read_parts(rows: range) -> tuple[Tensor, Tensor]:
         """Each row gets its blocks' scales, so that matrices can be joined where a block is partial."""
         by_block, mine = (scales.read(rows), range(outputs)) if experts else (scales.read(), rows)
+        # A scale that is stored as a byte is an exponent.
+        by_block = by_block.view(torch.float8_e8m0fnu) if by_block.dtype == torch.uint8 else by_block
         by_row = by_block.float()[..., torch.arange(mine.start, mine.stop) // height, :]
         return values.read(rows).view(torch.uint8), by_row
 
@@ -131,6 +142,7 @@ def _join_int4(group: int, words: Entry, take: Callable[..., Entry]) -> Packed |
         raise ModelError(f"{words.file}: {words.key} does not hold the {outputs} x {inputs} values of {key}_shape.")
     length = group or inputs
     scales = take(f"{key}_scale", (outputs, -(-inputs // length)))
+    _require_scale_type(scales)
 
     def read_parts(rows: range) -> tuple[Tensor, Tensor]:
         return words.read(rows).view(torch.uint8)[:, : -(-inputs // 2)], scales.read(rows)

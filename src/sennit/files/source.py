@@ -39,7 +39,7 @@ class Source:
     """With packed tensors as their values. There are none in a folder with no weights."""
 
     @classmethod
-    def open(cls, name: str, hub: dict[str, Any]) -> "Source":
+    def open(cls, name: str, hub: dict[str, Any], with_weights: bool = True) -> "Source":
         with download_lock(name, hub):
             file = find_file(name, "config.json", hub)
             try:
@@ -47,7 +47,7 @@ class Source:
             except ValueError as error:
                 raise ModelError(f"Cannot read {file}: {error}") from None
             # Before the weights, so that a format that cannot be read is not downloaded.
-            packing, paths = format_of(config, str(file)), weight_paths(name, hub)
+            packing, paths = (format_of(config, str(file)), weight_paths(name, hub)) if with_weights else (None, [])
         entries = [entry for path in paths for entry in entries_of(path)]
         folder = (file or next(iter(paths), Path(name, "config.json"))).parent.absolute()
         name = os.path.abspath(name) if os.path.isdir(name) else name

@@ -151,7 +151,8 @@ class AdapterWriter(Writer):
 
     def _in_file_form(self, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
         tensors = {piece.weight.name: value for piece, value in values.items()}
-        return self.adapter.in_peft_form(tensors, self.adapter.saved)
+        saved = self.adapter.in_peft_form(tensors, self.adapter.saved)
+        return saved | {key: saved[original] for key, original in self.adapter.copies.items()}
 
     def _describe(self, written: Mapping[str, Mapping[str, int]]) -> Path:
         (self._draft / ADAPTER_CONFIG).write_text(json.dumps(self.adapter.config, indent=2))

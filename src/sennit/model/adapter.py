@@ -1,7 +1,7 @@
 """What has to be known of a model's LoRA adapter to give it back in peft's form, or merged. It needs no peft."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ class Adapter:
     """The keys in the adapter's file."""
     updates: dict[str, tuple[float, bool]]
     """For each updated weight, the scale, and whether the weight is stored as [in, out]."""
+    copies: dict[str, str] = field(default_factory=dict)
+    """Further keys of the file, each with the key that it repeats. peft wants a tied weight under all its names."""
 
     def in_peft_form(self, tensors: Mapping[str, torch.Tensor], names: Mapping[str, str]) -> dict[str, torch.Tensor]:
         """Those of `tensors` that have one of `names`, renamed, and the factors in peft's shapes."""

@@ -53,6 +53,14 @@ def add_lora(model: Any, rank: int, alpha: float | None = None, targets: Sequenc
         raise ModelError(f"peft refuses these targets: {error} Choose others with --lora-targets.") from None
 
 
+def set_dropout(model: Any, probability: float) -> None:
+    """On the adapters of linear layers. peft has none for stacked experts, and would not load a config that asks."""
+    peft = import_peft("--lora-dropout")
+    for layer in model.modules():
+        if type(layer) is peft.tuners.lora.Linear:
+            layer.lora_dropout.update({name: nn.Dropout(probability) for name in layer.lora_dropout})
+
+
 @dataclass
 class Adoption:
     """A model as the engine takes it. The one that the user passed is untouched until `hand_over`."""
@@ -116,15 +124,18 @@ def adopt(given: Any, moves_biases: bool = False) -> Adoption:
     ours = {tensor: key for key, tensor in reversed(model.state_dict(keep_vars=True).items())}
     ours |= {old: ours[new] for old, (new, _) in adoption.replaced.items()}
     names, saved, changed = dict[str, str](), dict[str, str](), unlike_the_base(model)
+    copies = dict[str, str]()
     for key, tensor in ((key, tensor) for key, tensor in tensors.items() if tensor in ours):
         names.setdefault(ours[tensor], key)
         in_file = re.sub(rf"(\.lora_[AB])\.{re.escape(name)}\b|\.modules_to_save\.{re.escape(name)}\b", r"\1", key)
         learns = tensor.requires_grad or (moves_biases and key.endswith(SELECTION_BIASES))
         if in_file != key or learns or tensor in changed:
-            saved.setdefault(ours[tensor], in_file)
+            first = saved.setdefault(ours[tensor], in_file)
+            if in_file not in (first, key):
+                copies[in_file] = first
     layers = given.get_base_model().named_modules()
     linears = [path for path, layer in layers if type(layer) is peft.tuners.lora.Linear]
-    adoption.adapter = Adapter(exported_config(config, model, linears), names, saved, updates)
+    adoption.adapter = Adapter(exported_config(config, model, linears), names, saved, updates, copies)
     return adoption
 
 

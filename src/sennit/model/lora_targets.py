@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -13,6 +14,7 @@ from sennit.model.structure import find_experts
 from sennit.model.towers import modules_in_towers
 
 EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+ALL_LINEAR = "all-linear"
 
 
 def choose_targets(model: nn.Module, names: Sequence[str] = (), towers: bool = False) -> list[str]:
@@ -26,6 +28,9 @@ def choose_targets(model: nn.Module, names: Sequence[str] = (), towers: bool = F
         return usual + in_towers * towers
     allowed, chosen = usual + others + in_towers * towers, list[str]()
     for name in names:
+        if name.lower().replace("_", "-") == ALL_LINEAR:
+            chosen += [weight for weight in allowed if not _is_head_or_router(model, weight)]
+            continue
         if not (found := [weight for weight in allowed if _is_named(model, weight, name)]):
             if any(_is_named(model, weight, name) for weight in in_towers):
                 raise OptionError(
@@ -38,6 +43,12 @@ def choose_targets(model: nn.Module, names: Sequence[str] = (), towers: bool = F
             )
         chosen += found
     return list(dict.fromkeys(chosen))
+
+
+def _is_head_or_router(model: Any, weight: str) -> bool:
+    path = weight.rpartition(".")[0]
+    module, holder = model.get_submodule(path), path.rpartition(".")[2]
+    return module is model.get_output_embeddings() or _is_router(module) or holder in ("gate", "router")
 
 
 def _candidates(model: nn.Module) -> tuple[list[str], list[str], list[str]]:

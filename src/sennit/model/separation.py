@@ -32,16 +32,18 @@ def separates_documents(model: Any) -> bool | None:
 
 
 @torch.no_grad()
-def is_swayed_by_padding(model: Any) -> bool:
+def is_swayed_by_padding(model: Any, on_the_left: bool = False) -> bool:
     """Whether padding at a row's end changes its real tokens' logits, as in models that expect it at the start."""
-    ids, real = torch.arange(3, 3 + 2 * (FIRST + SECOND))[None], FIRST + SECOND
-    mask = (torch.arange(2 * real) < real).long()[None]
+    real = FIRST + SECOND
+    ids, mask = torch.arange(3, 3 + 2 * real)[None], (torch.arange(2 * real) < real).long()[None]
     try:
         twin = small_twin(model)
-        alone, padded = (
-            twin(input_ids=ids[:, :length], attention_mask=mask[:, :length], **training_keywords(twin)).logits[:, :real]
-            for length in (real, 2 * real)
-        )
+        keywords = training_keywords(twin)
+        alone = twin(input_ids=ids[:, :real], attention_mask=mask[:, :real], **keywords).logits
+        if on_the_left:
+            # As `sennit train` pads: with the token 0.
+            ids, mask = (ids * mask).roll(real, 1), mask.roll(real, 1)
+        padded = twin(input_ids=ids, attention_mask=mask, **keywords).logits[mask.bool()][None]
     except Exception:  # As above.
         return False
     return bool((padded - alone).norm() > 1e-3 * alone.norm())

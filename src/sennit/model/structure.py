@@ -1,5 +1,6 @@
 """Finds a model's blocks and experts, and refuses models that no layout could train correctly."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -38,6 +39,8 @@ def check_model(model: nn.Module, weights: list[Weight], ranks: int, trains: boo
         if weight.is_parameter and (not weight.dtype.is_floating_point or weight.dtype.itemsize < 2):
             raise ModelError(f"{weight.name} is {weight.dtype}, which cannot be trained. Use a bf16 or fp32 model.")
     for path, module in model.named_modules():
+        if trains and module.training and ranks > 1:
+            refuse_layer_drop(vars(module), path or type(module).__name__)
         if isinstance(module, BatchNorm) and module.training and ranks > 1:
             raise ModelError(
                 f"{path} is a {type(module).__name__}, whose result depends on which rows share a rank. "
@@ -48,6 +51,16 @@ def check_model(model: nn.Module, weights: list[Weight], ranks: int, trains: boo
         ):
             raise ModelError(
                 f"{path} uses sparse, max_norm or scale_grad_by_freq, which follow a rank's rows. Unset it."
+            )
+
+
+def refuse_layer_drop(settings: Mapping[str, Any], owner: str) -> None:
+    """For several ranks. `settings` are a module's or a config's."""
+    for name, value in settings.items():
+        if name.replace("_", "").endswith("layerdrop") and isinstance(value, float) and value > 0:
+            raise ModelError(
+                f"{owner} has {name}={value}, so each rank would skip other blocks, whose weights and gradients the "
+                f"ranks exchange. Set it to 0, as with --override {name}=0.0."
             )
 
 

@@ -3,13 +3,13 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
-from sennit.core.torch_private import tree_leaves
+from sennit.core.torch_private import tree_leaves, tree_map_only
 from sennit.core.world import World
 from sennit.errors import DataError, ModelError, OptionError
 from sennit.model import traits
@@ -146,9 +146,11 @@ class Task:
             )
         return self._checked("token_loss_fn", loss, lambda: log_probs), sums
 
-    def _call(self, function: Any, *arguments: Any) -> Any:
-        with suppress(Exception) if self.is_on_trial else nullcontext():
-            return function(*arguments)
+    def _call(self, function: Any, output: Any, batch: Batch) -> Any:
+        if not self.is_on_trial:
+            return function(output, batch)
+        with suppress(Exception):
+            return _with_size_of_gradient(function, output, batch)
         return torch.tensor(torch.nan)
 
     def _checked(self, name: str, loss: Any, source: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -159,6 +161,25 @@ class Task:
             # A constant, for rows with nothing to learn. Backward must still run here, as it does on the other ranks.
             loss = loss + source().sum() * 0
         return loss.float().reshape(())
+
+
+@torch.enable_grad()
+def _with_size_of_gradient(function: Any, output: Any, batch: Batch) -> torch.Tensor:
+    """For a trial. A policy gradient's loss may be 0 however the rows are cut, so its gradient has to add up too."""
+    leaves = []
+
+    def as_leaf(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        leaves.append(tensor.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    result = function(tree_map_only(torch.Tensor, as_leaf, output), batch)
+    loss = (result[0] if isinstance(result, tuple) else result).float().reshape(())
+    gradients = torch.autograd.grad(loss, leaves, allow_unused=True) if loss.requires_grad and leaves else ()
+    # The model's own loss is a mean, so its gradient would not add up in any case.
+    sizes = (each.abs().sum(dtype=torch.float32) for each in gradients if each is not None and each.ndim)
+    return loss.detach() + sum(sizes)
 
 
 def _own_loss(output: Any) -> torch.Tensor:

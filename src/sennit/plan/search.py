@@ -80,6 +80,10 @@ def best_layouts(
     for way in ways:
         if best := _best_with(anatomy, task, options, count, way):
             return best
+    if task.fills_ranks and task.ranks * options.rows_together > task.batch:
+        raise LayoutError(
+            f"Nothing that fits keeps {task.ranks:,} ranks busy on the default batch. Give --batch {task.ranks}."
+        )
     raise LayoutError(_nothing_fits(anatomy, task, options, ways))
 
 
@@ -120,6 +124,8 @@ def _steps(
                 anatomy.ranks(grid)
             except (LayoutError, ModelError):
                 continue
+            if task.fills_ranks and layout.dp * (options.micro_batch or options.rows_together) > task.batch:
+                continue
             share = -(-task.batch // (layout.dp * options.rows_together))
             sizes = {-(-share // 2**halvings) for halvings in range(share.bit_length() + 1)}
             sizes = {
@@ -127,6 +133,7 @@ def _steps(
             }
             if options.micro_batch or anatomy.couples_rows or leanest:
                 sizes = {options.micro_batch or options.rows_together}
+            sizes = {rows for rows in sizes if not task.fills_ranks or -(-task.batch // rows) >= layout.dp}
             stages, recomputing = [1, 2, 3], _ways_to_recompute(anatomy, way)
             if leanest:
                 stages, recomputing = stages[-1:], recomputing[-1:]

@@ -53,6 +53,8 @@ class Workload:
     has_images: bool = False
     generates: bool = False
     objective: str = "sft"
+    fills_ranks: bool = False
+    """Whether to leave out the layouts in which this batch leaves a data rank idle."""
 
     def __post_init__(self) -> None:
         for name in ("ranks", "ranks_per_host", "batch", "seq_len"):

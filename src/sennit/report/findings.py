@@ -72,6 +72,9 @@ def _learning(history: History) -> Iterator[Finding]:
         text = f"The held-out loss went from {held_out[0]:.3f} to {held_out[-1]:.3f}."
         is_worse = held_out[-1] > 1.02 * held_out.min()
         yield Finding(text, f"It was {held_out.min():.3f} at best. Stop earlier, or add data." if is_worse else "")
+    if lost := history.values("answers_lost").sum():
+        text = f"Rows were cut, and {lost:.1%} of the answers' tokens are never learned."
+        yield Finding(text, "Leave out --seq-len, so that every row that the model's context holds is learned whole.")
     if skipped := int(history.values("skipped").sum()):
         text = f"Skipped steps, whose gradient was not finite: {skipped}."
         yield Finding(text, "A few are normal at the start in fp16. Otherwise lower --lr, or use --precision bf16.")

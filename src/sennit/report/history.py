@@ -21,6 +21,7 @@ NUMBERS = (
     "peak_memory_bytes",
     "dropped",
     "skipped",
+    "answers_lost",
     *("margin", "held_out_margin", "accuracy", "held_out_accuracy"),
 )
 MOST_SPANS = 256

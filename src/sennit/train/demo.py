@@ -39,6 +39,7 @@ def run_demo(out: Path | None, steps: int, overwrite: bool) -> int:
             batch=BATCH,
             seq_len=SEQ_LEN,
             lr=6e-3,
+            from_scratch=True,
             overwrite=overwrite,
         )
         write_untrained_model(model)

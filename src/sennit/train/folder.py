@@ -13,6 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from sennit.data.options import Mixed
 from sennit.errors import StorageError
 from sennit.files.checkpoint.folder import list_checkpoints
 
@@ -88,8 +89,10 @@ class RunFolder:
             if key in PATHS and value is not None:
                 value = _from_anywhere(key, os.fspath(value))
             elif key == "mix":
-                parts = (item.rpartition("=") for item in value)
-                value = [f"{_from_anywhere('data', source)}={weight}" for source, _, weight in parts]
+                sources = [Mixed.parse(item).source for item in value]
+                value = [
+                    _from_anywhere("data", name) + item[len(name) :] for name, item in zip(sources, value, strict=True)
+                ]
             elif key == "clip" and value is None:
                 value = "none"
             if value is not None and key not in NOT_STORED:

@@ -4,7 +4,7 @@ import math
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -13,9 +13,11 @@ from sennit.core.memory import peak_memory
 from sennit.core.phases import PHASES, WAIT
 from sennit.core.stopwatch import Stopwatch
 from sennit.core.world import World
+from sennit.data.mix import Batch
 from sennit.engine.report import add_sums
-from sennit.errors import StorageError
+from sennit.errors import DivergenceError, StorageError
 from sennit.model.flops import tflops_per_rank
+from sennit.train.divergence import Watch
 from sennit.train.metrics import Metrics
 from sennit.train.optimizer import learning_rate, set_rates
 from sennit.train.progress import RunProgress
@@ -40,6 +42,8 @@ class Loop:
         self._leads = run.world.rank == 0
         self._metrics: Metrics | None = None
         self._stopwatch = Stopwatch(torch.device("cpu"))
+        self._watch = Watch(run.engine, self._settings.max_loss, run.start.first_loss)
+        self._saved_step = run.start.step
 
     def finish(self) -> int:
         self._heartbeat.progress()
@@ -57,22 +61,33 @@ class Loop:
         lines = [{"step": 0, **held_out}] if held_out else []
         with RunProgress(start.step, start.steps, visible=self._leads) as progress:
             for step in range(start.step + 1, start.steps + 1):
-                metrics = self._take_step(step)
+                with self._stopwatch.timing("data"):
+                    batch = self._run.batch(self._position)
+                metrics, verdict = self._take_step(step, batch)
                 progress.show(step, metrics["loss"], metrics["tokens_per_second"], metrics["tflops_per_rank"])
                 if step == start.steps or (settings.eval_every and step % settings.eval_every == 0):
                     with self._stopwatch.timing("evaluate"):
                         metrics |= self._evaluate()
                 stopped_by, metrics["peak_memory_bytes"], metrics["seconds"] = self._compare_notes(stop.signal)
                 is_last = stopped_by > 0 or step == start.steps
-                saves = is_last or step % settings.save_every == 0
+                saves = is_last or (step % settings.save_every == 0 and not self._watch.is_doubtful)
+                if saves and not verdict:
+                    verdict = self._watch.before_save(batch, is_end=step == start.steps)
                 self._record([*lines, metrics], durable=saves)
                 lines = []
+                if verdict:
+                    self._give_up(verdict)
                 if saves:
                     with self._stopwatch.timing("save"):
                         self._save(background=settings.save_in_background and not is_last)
                 if stopped_by:
                     return stopped_by
         return 0
+
+    def _give_up(self, verdict: str) -> NoReturn:
+        self._run.engine.wait_for_save()
+        kept = f"The checkpoint of step {self._saved_step} is kept." if self._saved_step else "Nothing was saved."
+        raise DivergenceError(f"The run stopped at step {self._position.step}, since {verdict} {kept}")
 
     def _compare_notes(self, signal: int) -> tuple[int, int, dict[str, float]]:
         """A signal may reach one rank only. Also gives the fullest rank's peak memory, and the ranks' mean seconds.
@@ -88,19 +103,20 @@ class Loop:
         seconds = zip(names, notes[:, 2:].mean(dim=0).tolist(), strict=True)
         return stopped_by, peak, {name: round(value, 6) for name, value in seconds if value}
 
-    def _take_step(self, step: int) -> dict[str, Any]:
-        run, settings, place = self._run, self._settings, self._position.place
-        with self._stopwatch.timing("data"):
-            batch = run.batch(place)
+    def _take_step(self, step: int, batch: Batch) -> tuple[dict[str, Any], str | None]:
+        """Its metrics, and why the run must stop, if it must."""
+        run, settings = self._run, self._settings
         lr = learning_rate(step, run.start.steps, settings)
         set_rates(run.optimizer, lr, settings)
         started = time.perf_counter()
         report = run.engine.step(batch)
         seconds = time.perf_counter() - started
         flops = run.flops.count(batch, int((batch["labels"] != -100).sum()), report.tokens_per_expert)
-        self._position = replace(self._position, step=step, place=place + settings.batch)
+        verdict = self._watch.after_step(step, batch, report)
+        place = self._position.place + self._position.rows_after(settings.batch_size)
+        self._position = replace(self._position, step=step, place=place, first_loss=self._watch.first_loss)
         self._heartbeat.progress()
-        return {
+        metrics = {
             "step": step,
             "loss": report.loss,
             "aux_loss": report.aux_loss,
@@ -115,6 +131,9 @@ class Loop:
             "tokens_per_expert": report.tokens_per_expert,
             "tokens_per_rank": report.tokens_per_rank,
         } | {name: total / report.tokens for name, total in report.sums.items()}
+        if step == 1 and (lost := run.corpus.answers_lost()):
+            metrics["answers_lost"] = lost
+        return metrics, verdict
 
     def _evaluate(self) -> dict[str, Any]:
         """The held-out metrics and the samples, if there are any."""
@@ -158,10 +177,12 @@ class Loop:
     def _save(self, background: bool) -> None:
         run = self._run
         extra = {"trainer": asdict(replace(self._position, micro_batch=run.engine.micro_batch))}
+        keep = None if self._watch.is_doubtful else self._settings.keep
         try:
-            run.engine.save(run.folder.checkpoints, extra=extra, keep=self._settings.keep, background=background)
+            run.engine.save(run.folder.checkpoints, extra=extra, keep=keep, background=background)
         except StorageError as error:
             raise StorageError(f"{error} Once that is put right, the same command resumes the run.") from None
+        self._saved_step = self._position.step
         self._heartbeat.progress()
 
     def _export(self) -> None:
@@ -175,6 +196,10 @@ class Loop:
         with self._world.together():
             if self._leads:
                 folder.finish_export(self._position.export_label(self._settings))
+        if skipped := self._watch.skipped:
+            self._say(
+                f"Steps skipped, whose gradient was not finite: {len(skipped):,}. The first was step {skipped[0]}."
+            )
         self._say(f"The model is in {folder.model}, and the metrics are in {folder.metrics}.")
 
     def _say(self, message: str) -> None:

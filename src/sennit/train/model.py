@@ -8,7 +8,7 @@ from transformers import AddedToken
 
 from sennit.errors import ModelError, OptionError
 from sennit.files.opening import grow_vocabulary, open_model
-from sennit.model.lora import add_lora
+from sennit.model.lora import add_lora, set_dropout
 from sennit.model.lora_export import token_tables
 from sennit.model.lora_targets import choose_targets
 from sennit.model.origin import find_origins
@@ -16,11 +16,15 @@ from sennit.model.towers import find_towers
 from sennit.train.settings import Settings, parse_overrides
 
 
-def open_trainable_model(settings: Settings) -> Any:
-    """The model, with no weights read yet. That of an adapter's folder is a PeftModel."""
+def open_trainable_model(settings: Settings, is_resumed: bool = False) -> Any:
+    """The model, with no weights read yet. That of an adapter's folder is a PeftModel.
+
+    A resumed run's checkpoint has whatever the files lack.
+    """
     model = open_model(
         settings.model,
         seed=settings.seed,
+        from_scratch=settings.from_scratch or ("missing" if is_resumed else False),
         revision=settings.revision,
         attn_implementation=settings.attn_implementation,
         trust_remote_code=settings.trust_remote_code,
@@ -37,7 +41,9 @@ def open_trainable_model(settings: Settings) -> Any:
                 "or start from the merged model."
             )
     if (settings.lora_rank or stock is not model) and find_origins(stock)[stock][0].files is None:
-        raise ModelError(f"{stock.name_or_path} has no weights, so there is nothing to adapt. Train it without LoRA.")
+        raise ModelError(
+            f"{stock.name_or_path} starts from no weights, so there is nothing to adapt. Train it without LoRA."
+        )
     return model
 
 
@@ -52,14 +58,18 @@ def add_tokens(model: Any, tokenizer: Any, tokens: Sequence[str]) -> None:
     grow_vocabulary(model, max(len(tokenizer), 1 + max(tokenizer.convert_tokens_to_ids(list(tokens)))))
 
 
-def require_trainable(model: Any, name: str, seq_len: int) -> None:
+def context_of(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def require_trainable(model: Any, name: str, seq_len: int | None) -> None:
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise ModelError(
             f"{name} is a {type(model).__name__}, and `sennit train` needs a causal language model. "
             "Train other models with sennit.parallelize."
         )
-    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if longest and seq_len > longest:
+    longest = context_of(model)
+    if longest and seq_len and seq_len > longest:
         raise OptionError(
             f"seq_len={seq_len} is past the model's {longest} positions. Use {longest} or less, or lengthen the model "
             f"with --override max_position_embeddings={seq_len} and the rope_parameters that its maker advises."
@@ -80,6 +90,8 @@ def with_trainable_weights(model: Any, settings: Settings, train_vision: bool, t
             tower.requires_grad_(train_vision)
     for parameter in chosen:
         parameter.requires_grad_()
+    if settings.lora_dropout:
+        set_dropout(model, settings.lora_dropout)
     return model
 
 

@@ -25,11 +25,14 @@ def build_optimizer(model: torch.nn.Module, settings: Settings, precision: str) 
     ]
     if is_muon:
         return Muon(
-            filled, settings.lr, adjust_lr_fn="match_rms_adamw", precision="fp32" if precision == "fp32" else "bf16"
+            filled,
+            settings.peak_rate,
+            adjust_lr_fn="match_rms_adamw",
+            precision="fp32" if precision == "fp32" else "bf16",
         )
     if settings.optimizer == "lean-adamw":
-        return LeanAdamW(filled, lr=settings.lr)
-    return torch.optim.AdamW(filled, lr=settings.lr, fused=True)
+        return LeanAdamW(filled, lr=settings.peak_rate)
+    return torch.optim.AdamW(filled, lr=settings.peak_rate, fused=True)
 
 
 def set_rates(optimizer: torch.optim.Optimizer, lr: float, settings: Settings) -> None:
@@ -41,14 +44,14 @@ def set_rates(optimizer: torch.optim.Optimizer, lr: float, settings: Settings) -
 
 def learning_rate(step: int, steps: int, settings: Settings) -> float:
     """The rate of a step, counted from 1: a linear rise, then a fall to the floor one step past the end."""
-    rising = round(settings.warmup * steps)
+    rising = round(settings.warmup * steps) if settings.warmup_steps is None else settings.warmup_steps
     if step <= rising:
-        return settings.lr * step / rising
+        return settings.peak_rate * step / rising
     by_schedule = {"constant": 0, "wsd": round(settings.cooldown * steps)}
     falling = min(steps - rising, by_schedule.get(settings.lr_schedule, steps))
-    fallen, height = max(0, step - 1 - (steps - falling)), settings.lr - settings.min_lr
+    fallen, height = max(0, step - 1 - (steps - falling)), settings.peak_rate - settings.min_lr
     if not fallen:
-        return settings.lr
+        return settings.peak_rate
     if settings.lr_schedule == "cosine":
         return settings.min_lr + height * (1 + math.cos(math.pi * fallen / falling)) / 2
     return settings.min_lr + height * (1 - fallen / falling)

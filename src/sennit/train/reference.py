@@ -1,12 +1,14 @@
 """DPO's reference model is the one that a run starts from. Only its log-probabilities are kept, one for each answer."""
 
+import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from sennit.core.world import World
@@ -27,10 +29,11 @@ class Reference:
 
     def load(self, file: Path, world: World) -> None:
         """What the file lacks, or all of it if it is damaged, is computed again."""
-        try:
-            stored = load_file(file) if world.rank == 0 else {}
-        except (OSError, SafetensorError):
-            stored = {}
+        stored = {}
+        if world.rank == 0:
+            with suppress(OSError, SafetensorError, TypeError), safe_open(file, "np") as opened:
+                if (opened.metadata() or {}).get("checksum") == _checksum(found := load_file(file)):
+                    stored = found
         self._sums |= {key: sums for key, sums in world.gather_objects(stored)[0].items() if key in self._sums}
 
     def complete(self, engine: Any, needed: Iterable[tuple[Corpus, int]], pairs: int) -> None:
@@ -46,9 +49,14 @@ class Reference:
                 self._sums[self._key(corpus)][number] = pair
 
     def store(self, file: Path) -> None:
-        save_file(self._sums, draft := file.with_suffix(".partial"))
+        save_file(self._sums, draft := file.with_suffix(".partial"), {"checksum": _checksum(self._sums)})
         draft.replace(file)
 
     def batch_of(self, sequences: Sequences) -> Batch:
         sums = np.concatenate([self._sums[self._key(corpus)][number] for corpus, number in sequences])
         return self._mix.batch_of(sequences) | {"reference_log_probs": torch.from_numpy(sums)}
+
+
+def _checksum(sums: dict[str, np.ndarray]) -> str:
+    parts = (f"{key} {sums[key].dtype} {sums[key].shape}".encode() + sums[key].tobytes() for key in sorted(sums))
+    return hashlib.sha256(b"".join(parts)).hexdigest()

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from sennit.data.mix import Mix
+from sennit.data.notes import Rules
 from sennit.errors import OptionError, StorageError
 from sennit.files.adapters import AdapterFolder
 from sennit.train.settings import Job, Settings, parse_overrides
 
 log = logging.getLogger("sennit")
-DEFAULT_STEPS = 100
 RATES = ("lr_schedule", "cooldown", "min_lr", "adam_beta1", "adam_beta2", "adam_epsilon")
 # The options that change the result. All others may change freely from one start to the next.
 RECIPE = (
     *("batch", "seq_len", "lr", "warmup", "weight_decay", "trainable", "seed", "override", "clip"),
     *("balance", "balance_weight", "bias_rate", "z_weight", "lora_rank", "lora_alpha", "lora_targets", "add_token"),
-    *("quantize", "optimizer", "objective", "dpo_beta", "dpo_loss"),
+    *("quantize", "optimizer", "objective", "dpo_beta", "dpo_loss", "warmup_steps", "lora_dropout"),
     *RATES,
 )
 SAMPLED_BYTES, SAMPLES = 4096, 64
@@ -34,29 +34,36 @@ class Position:
     """How far a run has come, and what it is a run of."""
 
     step: int = 0
-    steps: int = DEFAULT_STEPS
+    steps: int = 0
     place: int = 0
     """How many sequences of the data's stream have been used."""
     micro_batch: int | None = None
     identity: dict[str, Any] = field(default_factory=dict)
+    end: int | None = None
+    """The place at which the run's epochs are over. The last step stops there, with a smaller batch."""
+    first_loss: float | None = None
 
     @classmethod
     def stored_in(cls, extra: Any, folder: Path) -> "Position":
         stored = extra.get("trainer") if isinstance(extra, dict) else None
-        if not isinstance(stored, dict) or any(each.name not in stored for each in fields(cls)):
+        if not isinstance(stored, dict) or not stored.keys() >= {"step", "steps", "place", "micro_batch", "identity"}:
             raise StorageError(f"The checkpoint in {folder} was not saved by `sennit train`. Use another --out.")
         # What runs did before these options came: the tower trained, unless a pattern chose the weights.
         earlier = {"lora_targets": (), "add_token": (), "train_vision": not stored["identity"].get("trainable")}
         earlier |= {"quantize": None, "optimizer": "adamw", "objective": "sft"}
         earlier |= {name: getattr(Settings, name) for name in RATES}
-        return cls(
-            **{each.name: stored[each.name] for each in fields(cls)} | {"identity": earlier | stored["identity"]}
-        )
+        earlier |= {"warmup_steps": None, "lora_dropout": 0.0}
+        earlier["rules"] = int(Rules.OF_DB1F3CF if stored["identity"].get("lenient", True) else Rules.OF_87F6B22)
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        return cls(**known | {"identity": earlier | stored["identity"]})
 
     @property
-    def is_lenient(self) -> bool:
-        """Whether the run began with the first release, whose rules for data refused less."""
-        return self.identity.get("lenient", True)
+    def rules(self) -> Rules:
+        return Rules(self.identity["rules"])
+
+    def rows_after(self, batch: int) -> int:
+        """The next step's sequences."""
+        return batch if self.end is None else max(1, min(batch, self.end - self.place))
 
     def export_label(self, settings: Settings) -> dict[str, Any]:
         return {"step": self.step, "dtype": settings.export_dtype, "merged": settings.merge}
@@ -75,11 +82,15 @@ def stored_targets(settings: Settings, stored: Position, description: dict[str, 
     return list(description["adapter"]["updates"]) if is_same and description.get("adapter") else []
 
 
-def identify(job: Job, data_fingerprint: str, lenient: bool, train_vision: bool) -> dict[str, Any]:
+def identify(job: Job, data_fingerprint: str, rules: Rules, train_vision: bool) -> dict[str, Any]:
     values = job.values() | {"override": parse_overrides(job.settings.override)}
-    found = {"model": _identify_model(job.settings.model, job.settings.revision), "data": data_fingerprint}
+    found: dict[str, Any] = {
+        "model": _identify_model(job.settings.model, job.settings.revision),
+        "data": data_fingerprint,
+    }
     found |= {"teacher": _identify_model(job.settings.teacher, None)} if job.settings.teacher else {}
-    return {key: values[key] for key in RECIPE} | found | {"lenient": lenient, "train_vision": train_vision}
+    found |= {"rules": int(rules), "lenient": rules is Rules.OF_DB1F3CF, "train_vision": train_vision}
+    return {key: values[key] for key in RECIPE} | found
 
 
 def with_corrected_tokens(
@@ -129,23 +140,27 @@ def starting_position(job: Job, identity: dict[str, Any], sequences: int, stored
     if changed and not settings.allow_changes:
         # Options such as the seed change the data's fingerprint too, and are the better clue.
         causes = [key for key in changed if key != "data"] or changed
+        described = (_describe(key, position, identity) for key in causes)
         raise OptionError(
-            f"The run in {settings.out} had {' and '.join(_describe(key, position, identity) for key in causes)}. "
+            f"The run in {settings.out} had {' and '.join(dict.fromkeys(described))}. "
             "Resume with the same, or add --allow-changes to go on from its weights anyway. "
             "For a new run, use another --out, or --overwrite."
         )
     place = 0 if "data" in changed else position.place
     steps = settings.steps or position.steps
+    end = position.end if steps == position.steps and not changed else None
     if settings.epochs is not None:
-        left = math.ceil(round(settings.epochs * sequences, 6)) - place
-        steps = max(1, position.step + math.ceil(left / settings.batch))
+        end = math.ceil(round(settings.epochs * sequences, 6))
+        steps = max(1, position.step + math.ceil((end - place) / settings.batch_size))
+    if identity["rules"] != Rules.CURRENT:
+        end = None  # Those runs filled their last step from the next epoch.
     micro_batch = job.options.micro_batch or position.micro_batch
-    return replace(position, steps=steps, place=place, micro_batch=micro_batch, identity=identity)
+    return replace(position, steps=steps, place=place, end=end, micro_batch=micro_batch, identity=identity)
 
 
 def _describe(key: str, stored: Position, identity: dict[str, Any]) -> str:
-    if key in ("model", "teacher"):
-        return f"another {key}"
+    if key in ("model", "teacher", "teacher_weights"):
+        return f"another {key.removesuffix('_weights')}"
     if key == "data":
         return "other data, or read it with other options"
     return f"{key}={stored.identity[key]!r}, not {identity[key]!r}"

@@ -34,7 +34,7 @@ def _start_ranks(job: Job) -> int:
     nproc = settings.nproc or 1
     # These need no torch, so a mistake in them shows at once. The ranks check the rest before they write anything.
     Layout.of(nproc, job.options)
-    for source in (settings.data, *(source for source, _ in job.data.mixed)):
+    for source in (settings.data, *(each.source for each in job.data.mixed)):
         find_files(source, job.data.split, job.data.cache)
     RunFolder(settings.out).check(settings.overwrite, job.inputs())
     if nproc == 1:

@@ -16,6 +16,7 @@ from sennit.options import AXES, Options, require_choice, require_count, require
 from sennit.plan.workload import parse_bytes
 
 OptimizerName = Literal["adamw", "lean-adamw", "muon"]
+DEFAULT_BATCH = 8
 TRACKERS = ("wandb", "mlflow", "trackio", "tensorboard")
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
@@ -37,7 +38,7 @@ class Settings:
     """The model, the data and the optimizer of a run."""
 
     model: str
-    """A Hub name, or a model's or an adapter's folder. A model with no weights starts from the seed."""
+    """A Hub name, or a model's or an adapter's folder."""
     data: str
     """A file, a folder, a glob or a Hub name, with text, JSON Lines, JSON, CSV or Parquet."""
     _: KW_ONLY
@@ -52,25 +53,31 @@ class Settings:
     host_memory: str | None = None
     """One machine's host memory, such as 256GiB, for --auto. By default this machine's."""
     steps: int | None = None
-    """Optimizer steps. By default 100, or as many as the resumed run had."""
+    """Optimizer steps. By default those of one epoch, or as many as the resumed run had."""
     epochs: float | None = None
     """Passes over the data, in place of --steps."""
-    batch: int = 8
-    """Sequences in a step, over all ranks."""
-    seq_len: int = 512
-    """Tokens in a sequence."""
+    batch: int | None = None
+    """Sequences in a step, over all ranks. By default 8, or the resumed run's."""
+    seq_len: int | None = None
+    """Tokens in a sequence, at which longer rows are cut. By default it follows from the data, and no row is cut."""
+    from_scratch: bool = False
+    """Start from random weights, of the seed, and read only the model's config and tokenizer."""
     optimizer: OptimizerName | None = None
     """By default adamw, or the resumed run's. lean-adamw halves its moments' memory. muon is for pre-training."""
-    lr: float = 2e-5
-    """The peak learning rate. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
+    lr: float | None = None
+    """The peak learning rate. By default 2e-5, from 2e-4 with LoRA, and for DPO 1e-6 or with LoRA 1e-5."""
     lr_schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """What the rate does after the warm-up. wsd holds it, and lets it fall in a line during the cooldown."""
     warmup: float = 0.1
     """The share of the steps in which the learning rate rises."""
+    warmup_steps: int | None = None
+    """The steps in which the learning rate rises, in place of --warmup."""
     cooldown: float = 0.2
     """For wsd: the share of the steps, at the end, in which the learning rate falls."""
     min_lr: float = 0.0
     """The floor that the learning rate falls to."""
+    max_loss: float | None = None
+    """Stop if the mean loss of 10 steps passes this. By default twice the first step's loss, plus 2."""
     weight_decay: float = 0.0
     """The decay of weight matrices. Biases and norms have none."""
     adam_beta1: float = 0.9
@@ -95,8 +102,10 @@ class Settings:
     """Freeze the model, and train LoRA adapters of this rank on attention and the experts. Needs the lora extra."""
     lora_alpha: float | None = None
     """The adapters' updates are scaled by this over their rank. By default twice the rank."""
+    lora_dropout: float = 0.0
+    """Dropout before the adapters of linear layers. Those of stacked experts have none."""
     lora_targets: Annotated[tuple[str, ...], WITH_COMMAS] = ()
-    """The modules to adapt, such as q_proj,v_proj,experts. By default attention of all kinds and the routed experts."""
+    """The modules to adapt, such as q_proj,v_proj,experts or all-linear. By default attention and the experts."""
     merge: bool = False
     """Export the model with the adapter added to it, rather than the adapter."""
     seed: int = 0
@@ -109,8 +118,8 @@ class Settings:
     """KEY=VALUE to change in the model's config. The value is JSON or plain text. Repeat the flag for more."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
-    export_dtype: Literal["fp32", "bf16", "fp16", "source"] = "fp32"
-    """The type of the exported weights. The 16-bit types take half the space, but round small updates away."""
+    export_dtype: Literal["fp32", "bf16", "fp16", "source"] | None = None
+    """The type of the exported weights. By default the source's, or the resumed run's. fp32 keeps every digit."""
     eval_every: int | None = None
     """Steps between measurements of the held-out loss. It is always measured at the start and at the end."""
     sample_prompts: Path | None = None
@@ -153,20 +162,26 @@ class Settings:
                 parse_bytes(size, name)
         if self.lora_alpha is not None:
             require_number("lora_alpha", self.lora_alpha)
-        may_merge = os.path.isfile(Path(self.model, "adapter_config.json"))
-        if self.lora_rank is None and (self.lora_alpha or self.lora_targets or (self.merge and not may_merge)):
+        require_fraction("lora_dropout", self.lora_dropout)
+        is_adapter = os.path.isfile(Path(self.model, "adapter_config.json"))
+        is_for_adapters = self.merge or self.lora_dropout
+        if self.lora_rank is None and (self.lora_alpha or self.lora_targets or (is_for_adapters and not is_adapter)):
             raise OptionError(
-                "--lora-targets, --lora-alpha and --merge are for adapters. Add --lora-rank, or leave them out."
+                "--lora-dropout, --lora-targets, --lora-alpha and --merge are for adapters. Add --lora-rank, or leave "
+                "them out."
             )
         if not all(token.strip() for token in self.add_token):
             raise OptionError(f"add_token={list(self.add_token)} has a blank token. Give its text, such as '<tool>'.")
         require_number("rank_timeout", self.rank_timeout)
         require_number("step_timeout", self.step_timeout)
-        require_count("seq_len", self.seq_len, least=2)
+        if self.seq_len is not None:
+            require_count("seq_len", self.seq_len, least=2)
         require_count("seed", self.seed, least=0)
         if self.seed >= 2**63:
             raise OptionError(f"seed={self.seed} must be below 2**63.")
-        require_number("lr", self.lr)
+        for name in ("lr", "max_loss"):
+            if (number := getattr(self, name)) is not None:
+                require_number(name, number)
         require_number("dpo_beta", self.dpo_beta)
         require_number("weight_decay", self.weight_decay, allow_zero=True)
         require_number("adam_epsilon", self.adam_epsilon)
@@ -184,9 +199,14 @@ class Settings:
     def _check_schedule(self) -> None:
         for name in ("warmup", "cooldown"):
             if not 0 <= (share := getattr(self, name)) <= 1:
-                raise OptionError(f"{name}={share!r} must be a share of the steps, from 0 to 1, such as 0.1.")
+                in_steps = " For a number of steps, use --warmup-steps." * (name == "warmup")
+                raise OptionError(f"{name}={share!r} must be a share of the steps, from 0 to 1, such as 0.1.{in_steps}")
         require_number("min_lr", self.min_lr, allow_zero=True)
-        if self.min_lr > self.lr:
+        if self.warmup_steps is not None:
+            require_count("warmup_steps", self.warmup_steps, least=0)
+            if self.warmup != Settings.warmup:
+                raise OptionError("--warmup and --warmup-steps both say how long the rate rises. Give one.")
+        if self.lr is not None and self.min_lr > self.lr:
             raise OptionError(f"min_lr={self.min_lr:g} is above lr={self.lr:g}. Give the floor as a rate, not a share.")
         if self.lr_schedule == "wsd" and self.warmup + self.cooldown > 1:
             raise OptionError(
@@ -194,6 +214,16 @@ class Settings:
             )
         if self.lr_schedule != "wsd" and self.cooldown != Settings.cooldown:
             raise OptionError("--cooldown is for --lr-schedule wsd. Add that, or leave it out.")
+
+    @property
+    def batch_size(self) -> int:
+        return self.batch or DEFAULT_BATCH
+
+    @property
+    def peak_rate(self) -> float:
+        """Once `defaults.with_rate` has settled it."""
+        assert self.lr is not None
+        return self.lr
 
     @property
     def trackers(self) -> list[str]:

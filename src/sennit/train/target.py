@@ -1,22 +1,25 @@
 """Opens the tokenizer, and finds what else the data has to fit."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from sennit.data.cache import Target
+from sennit.data.cache import ANY_LENGTH, Target
 from sennit.data.images import Processor
+from sennit.data.notes import Rules
 from sennit.errors import ModelError, OptionError
 from sennit.files.adapters import AdapterFolder
 from sennit.files.opening import has_vocabulary
 from sennit.model.origin import find_origins
-from sennit.model.separation import ON_THE_CPU, separates_documents
+from sennit.model.rotary import length_dependent_rotaries
+from sennit.model.separation import ON_THE_CPU, is_swayed_by_padding, separates_documents
 from sennit.parallel.context.plan import ContextPlan
-from sennit.train.model import add_tokens
+from sennit.train.model import add_tokens, context_of
 from sennit.train.processor import open_processor
 
 
@@ -26,9 +29,9 @@ def open_target(
     revision: str | None,
     trust_remote_code: bool,
     template: Path | None,
-    seq_len: int,
+    seq_len: int | None,
     new_tokens: Sequence[str] = (),
-    lenient: bool = False,
+    rules: Rules = Rules.CURRENT,
 ) -> Target:
     """`name` is the folder or the Hub model that has the tokenizer. It is read at the commit that `model` came from."""
     origin, _ = find_origins(model).get(model, (None, ""))
@@ -37,13 +40,9 @@ def open_target(
         name, revision = adapter.base, revision or adapter.revision
         with_tokenizer = with_tokenizer if adapter.has_tokenizer else name
     revision = origin.commit if origin and origin.commit and origin.opened_from.name == name else revision
-    tokenizer, stops = (
-        open_tokenizer(with_tokenizer, revision, trust_remote_code, template),
-        model.generation_config.eos_token_id,
-    )
+    tokenizer = open_tokenizer(with_tokenizer, revision, trust_remote_code, template)
     if new_tokens:
         add_tokens(model, tokenizer, new_tokens)
-    stop_ids = tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     config, hub = model.config, {"revision": revision, "trust_remote_code": trust_remote_code}
 
@@ -54,7 +53,36 @@ def open_target(
             tokenizer.chat_template = its_template
         return processor
 
-    return Target(tokenizer, seq_len, vocabulary, can_pack(model, lenient), stop_ids, lenient, for_images)
+    pads_left = rules is Rules.CURRENT and _needs_left_padding(model, name)
+    separates = can_pack(model, rules is Rules.OF_DB1F3CF) and not pads_left
+    target = Target(tokenizer, seq_len, vocabulary, separates, _stop_ids(model.generation_config), rules, for_images)
+    return replace(target, context=context_of(model) or ANY_LENGTH, pads_left=pads_left)
+
+
+def base_stop_ids(model: Any) -> tuple[int, ...]:
+    """Where generation stops under peft, which reads the base model's files and not the adapter's."""
+    origin, _ = find_origins(model)[model]
+    try:
+        return _stop_ids(GenerationConfig.from_pretrained(origin.opened_from.folder))
+    except OSError:
+        return _stop_ids(GenerationConfig.from_model_config(model.config))
+
+
+def _stop_ids(generation: Any) -> tuple[int, ...]:
+    stops = generation.eos_token_id
+    return tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,)
+
+
+def _needs_left_padding(model: Any, name: str) -> bool:
+    """A row must give what it gives alone, as at inference."""
+    if not is_swayed_by_padding(model) or length_dependent_rotaries(model):
+        return False
+    if is_swayed_by_padding(model, on_the_left=True):
+        raise ModelError(
+            f"{name} gives a row another result when it is padded, on either side, so `sennit train` would teach it "
+            "what inference never sees. Train it with sennit.parallelize, on batches with no padding."
+        )
+    return True
 
 
 def can_pack(model: Any, lenient: bool = False) -> bool:

@@ -20,8 +20,9 @@ from sennit.errors import DataError, ModelError, OptionError
 from sennit.files.adapters import AdapterFolder
 from sennit.files.opening import open_model, read_config
 from sennit.files.quantized import format_of
-from sennit.model.building import with_overrides
+from sennit.model.building import config_levels, with_overrides
 from sennit.model.shrink import seeded_model, shrink
+from sennit.model.structure import refuse_layer_drop
 from sennit.model.traits import inner_stock_models
 from sennit.objective.batch import Batch, count_rows
 from sennit.options import AXES, Options
@@ -86,6 +87,11 @@ def verify(
             make_model = make_unmodified = partial(seeded_model, config, trust_remote_code)
         rows = 2 * layout.dp * (settings.micro_batch or settings.rows_together) + settings.rows_together
         batches = batches or [ragged_batch(rows, 11, config.get_text_config().vocab_size)]
+    # The checks turn all randomness off, and so would not meet this refusal.
+    levels = config_levels(config).values() if not isinstance(model, nn.Module) else model.modules()
+    for level in levels if nproc > 1 else ():
+        if getattr(level, "training", True):
+            refuse_layer_drop(vars(level), type(level).__name__)
     degrees = ", ".join(f"{name}={getattr(settings, name)}" for name in ("ep", "tp", "pp", "zero"))
     degrees += f", cp={settings.cp}" * (settings.cp > 1)
     trial = Trial(f"{what}, on {nproc} ranks with {degrees}", make_model, make_unmodified, batches, settings, hooks)

@@ -4,7 +4,6 @@ import math
 import os
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +16,7 @@ from transformers.trainer_callback import CallbackHandler
 from sennit.compat.transformers.arguments import build_optimizer, engine_options, refuse_unsupported
 from sennit.compat.transformers.batches import IGNORED, Batches
 from sennit.compat.transformers.checkpoints import load_checkpoint, save_checkpoint
+from sennit.core.paths import local_path
 from sennit.core.world import World
 from sennit.engine import Report, parallelize
 from sennit.errors import DataError, OptionError
@@ -88,7 +88,7 @@ class Trainer:
         self.add_callback, self.pop_callback = self.callback_handler.add_callback, self.callback_handler.pop_callback
         self.remove_callback = self.callback_handler.remove_callback
         self._begin(transformers.TrainerState())
-        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+        local_path(args.output_dir).mkdir(parents=True, exist_ok=True)
         self._tell("on_init_end")
 
     def is_world_process_zero(self) -> bool:

@@ -105,7 +105,7 @@ class Dispatcher:
 
     def _all_to_all(self, rows: Tensor, sending: list[int], receiving: list[int]) -> Callable[[], Tensor]:
         arrived = rows.new_empty(sum(receiving), rows.shape[1])
-        work: Any = dist.all_to_all_single(arrived, rows, receiving, sending, self.group.handle, True)
+        work: Any = dist.all_to_all_single(arrived, rows, receiving, sending, self.group.handle, async_op=True)
 
         def wait() -> Tensor:
             with waiting_for_peers():

@@ -44,6 +44,8 @@ class Updater:
         self, weights: Sequence[Weight], storage: Storage, optimizer: Any, clip: float | None, scale: LossScale
     ) -> None:
         self.scale, self.steps, self.is_stepping = scale, 0, False
+        self.non_finite: list[str] = []
+        """The weights whose gradients on this rank made the last skipped step be skipped."""
         self._stores = [storage.stores.get(weight) for weight in weights if weight.trainable]
         self._storage, self.optimizer, self._clip = storage, optimizer, clip
 
@@ -72,6 +74,8 @@ class Updater:
         self.scale.adapt(skipped)
         self.steps += 1
         if skipped:
+            stores = self._storage.trainable
+            self.non_finite = [store.weight.name for store in stores if not store.gradient().norm().isfinite()]
             scaling = f" The loss scale is now {self.scale.value:g}." if self.scale.growth_interval else ""
             log.warning("The gradient is not finite, so this step is skipped on all ranks.%s", scaling)
         self._storage.clear_gradients()
