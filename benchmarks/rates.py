@@ -10,10 +10,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from sennit.train.demo import reference_text
+
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CHATS = Path(__file__).parents[1] / "examples/handbook_chats.jsonl"
 METHODS = {
-    "lora": ("--lora-rank 8", (2e-4, 5e-4, 2e-3)),
+    "lora": ("--lora-rank 8", (2e-4, 1e-3, 4e-3)),
+    "lora-text": ("--lora-rank 8 --steps 50 --batch 4 --seq-len 128", (2e-4, 2e-3)),
     "full": ("--optimizer lean-adamw --recompute", (1e-5, 5e-5, 1e-4)),
     "dpo-lora": ("--objective dpo --lora-rank 8", (1e-6, 1e-4, 1e-3)),
     "dpo-full": ("--objective dpo --optimizer lean-adamw --recompute", (2e-5,)),
@@ -30,10 +33,12 @@ def write_pairs(file: Path) -> Path:
     return file
 
 
-def run(flags: str, rate: float | None) -> tuple[float, dict[str, float]]:
+def run(method: str, flags: str, rate: float | None) -> tuple[float, dict[str, float]]:
     """The peak rate, and the last step's metrics. A run that has stopped itself has no held-out loss."""
     with tempfile.TemporaryDirectory() as folder:
-        data = write_pairs(Path(folder, "pairs.jsonl")) if "dpo" in flags else CHATS
+        data = write_pairs(Path(folder, "pairs.jsonl")) if "dpo" in method else CHATS
+        if "text" in method:
+            (data := Path(folder, "reference.txt")).write_text(reference_text(), encoding="utf-8")
         command = [sys.executable, "-m", "sennit", "train", MODEL, str(data), "--out", f"{folder}/run", *flags.split()]
         command += ["--held-out", "8", "--precision", "bf16", *(["--lr", str(rate)] if rate else [])]
         subprocess.run(command, stdout=subprocess.DEVNULL)
@@ -47,7 +52,7 @@ def main() -> int:
     for method in sys.argv[1:] or METHODS:
         flags, others = METHODS[method]
         for asked in (None, *others):
-            rate, last = run(flags, asked)
+            rate, last = run(method, flags, asked)
             losses.setdefault(method, []).append(loss := last.get("held_out_loss", float("inf")))
             reward = f"{last['held_out_chosen_reward']:.2f}" if "held_out_chosen_reward" in last else ""
             name = f"{rate:g}{'' if asked else ', the default'}"

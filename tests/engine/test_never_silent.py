@@ -136,6 +136,12 @@ def test_gradient_hooks_and_late_freezing_are_refused():
         sennit.parallelize(model, reference.sgd(model))
 
 
+def test_a_weight_for_a_balance_term_that_does_not_exist_is_refused():
+    model = MIXTRAL()
+    with pytest.raises(sennit.OptionError, match="this model has none. Use balance='layer'"):
+        sennit.parallelize(model, reference.sgd(model), balance_weight=0.1)
+
+
 def test_a_teacher_routes_for_itself():
     student, batch = MIXTRAL(), ragged_batch(1, 6)
     engine = sennit.parallelize(student, reference.sgd(student), teacher=sennit.parallelize(MIXTRAL(), None))

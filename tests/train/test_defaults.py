@@ -77,7 +77,7 @@ def test_a_resume_from_the_stored_options_ends_its_epoch_as_the_unbroken_run_did
 
 @pytest.mark.parametrize(
     ("flags", "rate"),
-    [("", 2e-5), ("--lora-rank 2", 1e-3), ("--objective dpo", 1e-6), ("--objective dpo --lora-rank 2", 1e-5)],
+    [("", 2e-5), ("--lora-rank 2", 2e-3), ("--objective dpo", 1e-6), ("--objective dpo --lora-rank 2", 1e-5)],
 )
 def test_each_method_has_its_rate(tmp_path, flags, rate):
     assert train(f"{flags} --steps 1", data="pairs.jsonl" if "dpo" in flags else "chats.jsonl") == 0

@@ -81,6 +81,11 @@ def parallelize(
         _check_teacher(teacher, blueprint, layout)
     task = Task(blueprint.model, loss_fn, count_fn, token_loss_fn, teacher is not None)
     balancing = Balancing(blueprint.model, blueprint.weights, settings)
+    if settings.balance_weight and not balancing.has_balance_term:
+        raise OptionError(
+            f"balance_weight={settings.balance_weight} weighs a balance term, and with balance={settings.balance!r} "
+            "this model has none. Use balance='layer' for one, or leave balance_weight out."
+        )
     if loss_fn is not None and settings.cp > 1:
         raise OptionError(
             f"loss_fn reads a whole output, and with cp={settings.cp} no rank has one. Use token_loss_fn."
@@ -94,7 +99,7 @@ def parallelize(
     # Join the other ranks.
     world = World.join()
     seed = _agree(world, settings, blueprint.weights)
-    _check_on_ranks(world, settings, balancing)
+    _check_on_ranks(world, settings)
     _check_shards(plans, blueprint, optimizer, Groups(layout, world.rank), world)
 
     # Apply. From here on the model and the optimizer change.
@@ -162,12 +167,10 @@ def _agree(world: World, settings: Options, weights: list[Weight]) -> int:
     return seed
 
 
-def _check_on_ranks(world: World, settings: Options, balancing: Balancing) -> None:
+def _check_on_ranks(world: World, settings: Options) -> None:
     if settings.kernels == "triton":
         with world.together():
             require_triton(world.device)
-    if not balancing.has_balance_term and settings.balance_weight and world.rank == 0:
-        log.warning("balance_weight has no effect: there is no balance term. Use balance='layer' for one.")
     if settings.rebalance_every and settings.ep == 1 and world.rank == 0:
         log.warning("rebalance_every has no effect: with ep=1 every rank has all experts.")
 

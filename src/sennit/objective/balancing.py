@@ -103,6 +103,10 @@ def _require_biases(model: nn.Module, paths: list[str], biases: list[Weight | No
             )
 
 
+def has_balance_term(model: nn.Module, options: Options) -> bool:
+    return options.balance in BY_LAYER or (options.balance == "model" and family_balance(model) is not None)
+
+
 def family_balance(model: nn.Module) -> PooledBalance | None:
     """The term that the model adds to its own loss, if its config turns one on."""
     stock = traits.stock_model(model)

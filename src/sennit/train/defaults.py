@@ -11,7 +11,7 @@ from sennit.train.settings import DEFAULT_BATCH, Job
 
 FULL_RATE, FROM_SCRATCH_RATE, LORA_RATE, FULL_DPO_RATE, LORA_DPO_RATE = 2e-5, 3e-4, 2e-4, 1e-6, 1e-5
 """docs/performance.md has the measurements behind these."""
-LONG_RUN_STEPS, MOST_BOOST = 200, 5
+LONG_RUN_STEPS, MOST_BOOST = 800, 10
 KEPT_IN_IDENTITY = ("batch", "seq_len", "lr", "optimizer")
 
 

@@ -17,12 +17,13 @@ LOWER_THE_RATE = "Check the model's weights and that step's data, lower --lr, or
 class Watch:
     """Every rank has the same reports, and so comes to the same verdicts. A verdict is None while all is well."""
 
-    def __init__(self, engine: Any, max_loss: float | None, first_loss: float | None) -> None:
+    def __init__(self, engine: Any, max_loss: float | None, first_loss: float | None, steps_before: int) -> None:
         self._engine = engine
         self._max_loss = max_loss
         self.first_loss = first_loss
         self._recent = deque[float](maxlen=WINDOW)
-        self._steps = self._taken = self._skips_in_a_row = 0
+        self._steps = self._taken = steps_before
+        self._skips_in_a_row = 0
         self.skipped: list[int] = []
         self._cause = ""
 
@@ -31,7 +32,7 @@ class Watch:
         if not report.skipped:
             self._taken, self._skips_in_a_row = self._taken + 1, 0
             if report.tokens:
-                self.first_loss = report.loss if step == 1 else self.first_loss
+                self.first_loss = report.loss if self.first_loss is None else self.first_loss
                 self._recent.append(report.loss)
             if len(self._recent) == WINDOW and (mean := fmean(self._recent)) > self._limit:
                 return self._too_high(f"the mean loss of the last {WINDOW} steps", mean)

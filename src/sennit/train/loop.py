@@ -42,7 +42,7 @@ class Loop:
         self._leads = run.world.rank == 0
         self._metrics: Metrics | None = None
         self._stopwatch = Stopwatch(torch.device("cpu"))
-        self._watch = Watch(run.engine, self._settings.max_loss, run.start.first_loss)
+        self._watch = Watch(run.engine, self._settings.max_loss, run.start.first_loss, run.start.step)
         self._saved_step = run.start.step
 
     def finish(self) -> int:

@@ -154,6 +154,8 @@ def starting_position(job: Job, identity: dict[str, Any], sequences: int, stored
         steps = max(1, position.step + math.ceil((end - place) / settings.batch_size))
     if identity["rules"] != Rules.CURRENT:
         end = None  # Those runs filled their last step from the next epoch.
+    if changed:
+        position = replace(position, first_loss=None)
     micro_batch = job.options.micro_batch or position.micro_batch
     return replace(position, steps=steps, place=place, end=end, micro_batch=micro_batch, identity=identity)
 

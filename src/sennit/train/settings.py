@@ -65,7 +65,7 @@ class Settings:
     optimizer: OptimizerName | None = None
     """By default adamw, or the resumed run's. lean-adamw halves its moments' memory. muon is for pre-training."""
     lr: float | None = None
-    """The peak learning rate. By default 2e-5, from 2e-4 with LoRA, and for DPO 1e-6 or with LoRA 1e-5."""
+    """The peak learning rate. By default 2e-5, 2e-4 to 2e-3 with LoRA, and for DPO 1e-6 or with LoRA 1e-5."""
     lr_schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """What the rate does after the warm-up. wsd holds it, and lets it fall in a line during the cooldown."""
     warmup: float = 0.1
@@ -109,7 +109,7 @@ class Settings:
     merge: bool = False
     """Export the model with the adapter added to it, rather than the adapter."""
     seed: int = 0
-    """Seeds the order of the data, dropout, and the weights of a model that has none."""
+    """Seeds the order of the data, dropout, and the weights with --from-scratch."""
     revision: str | None = None
     """The model's branch, tag or commit on the Hub."""
     attn_implementation: str | None = None

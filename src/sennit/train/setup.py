@@ -23,6 +23,7 @@ from sennit.files.opening import describe_files
 from sennit.model.flops import FlopCounter
 from sennit.model.origin import find_origins
 from sennit.model.towers import find_towers
+from sennit.objective.balancing import has_balance_term
 from sennit.objective.preference import PreferenceLoss, count_pairs
 from sennit.train.defaults import require_busy_ranks, with_defaults, with_rate, with_stored_values
 from sennit.train.fitting import fit
@@ -149,6 +150,8 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
     if leads:
         print(_summary(model, corpus, start, settings, world, keywords), flush=True)
     optimizer, flops = build_optimizer(model, settings, keywords["precision"]), FlopCounter(model)
+    if target.rules is not Rules.CURRENT and not has_balance_term(stock, job.options):
+        keywords["balance_weight"] = None  # Such a run began when that was no error.
     if teacher is not None:
         keywords["teacher"] = lay_out_teacher(teacher, keywords)
     if is_dpo := job.data.objective == "dpo":
