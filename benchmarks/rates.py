@@ -1,13 +1,14 @@
 """The default learning rate of each method beside three others, on the real Granite and the tutorial's chats.
 
 Run `python benchmarks/rates.py [METHOD ...]`. It exits with 1 if the default for LoRA ends over 10% above the best
-other rate. A full tune needs 18 GiB of memory and 14 GiB of disk.
+other rate. A full tune needs 20 GiB of memory.
 """
 
 import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from sennit.train.demo import reference_text
@@ -41,8 +42,13 @@ def run(method: str, flags: str, rate: float | None) -> tuple[float, dict[str, f
             (data := Path(folder, "reference.txt")).write_text(reference_text(), encoding="utf-8")
         command = [sys.executable, "-m", "sennit", "train", MODEL, str(data), "--out", f"{folder}/run", *flags.split()]
         command += ["--held-out", "8", "--precision", "bf16", *(["--lr", str(rate)] if rate else [])]
-        subprocess.run(command, stdout=subprocess.DEVNULL)
-        lines = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
+        metrics = Path(folder, "run/metrics.jsonl")
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            # The second measurement is the last. The checkpoint and the export after it are not needed.
+            while process.poll() is None and not (metrics.exists() and metrics.read_text().count("held_out_loss") > 1):
+                time.sleep(0.1)
+            process.kill()
+        lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     return max(line.get("lr", 0) for line in lines), lines[-1]
 
 

@@ -50,7 +50,7 @@ def command(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     write_untrained_model(folder / "model", hidden_size=32, moe_intermediate_size=16)
     (folder / "text.txt").write_text(reference_text()[:2000], encoding="utf-8")
-    return ["train", str(folder / "model"), str(folder / "text.txt"), *RECIPE]
+    return ["train", str(folder / "model"), str(folder / "text.txt"), *RECIPE, "--from-scratch"]
 
 
 def torchrun_on(hosts, arguments):
