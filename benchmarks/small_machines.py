@@ -96,10 +96,10 @@ def qlora(folder: Path) -> bool:
 def lean_demo(folder: Path) -> bool:
     demo.write_untrained_model(folder / "model")
     (text := folder / "text.txt").write_text(demo.reference_text(), encoding="utf-8")
-    recipe = f"--steps {demo.STEPS} --batch {demo.BATCH} --seq-len {demo.SEQ_LEN} --lr 6e-3 --nproc 2 --ep 2 --from-scratch"
+    recipe = f"--steps {demo.STEPS} --batch {demo.BATCH} --seq-len {demo.SEQ_LEN} --lr 6e-3 --from-scratch"
     means = []
     for optimizer in ("adamw", "lean-adamw"):
-        flags = [*recipe.split(), "--micro-batch", demo.BATCH // 2, "--optimizer", optimizer]
+        flags = [*recipe.split(), "--nproc", 2, "--ep", 2, "--micro-batch", demo.BATCH // 2, "--optimizer", optimizer]
         runs = [
             train(folder / f"{optimizer}-{seed}", folder / "model", text, *flags, "--seed", seed) for seed in range(3)
         ]

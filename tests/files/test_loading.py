@@ -131,7 +131,7 @@ def test_export_overwrites_only_when_asked(saved):
 
 def seeded_weights(source, seed=0, options=None):
     torch.manual_seed(torch.distributed.get_rank() + 1 if torch.distributed.is_initialized() else 0)
-    return opened_engine(source, {"seed": seed}, **options or {}).full_parameters()
+    return opened_engine(source, {"seed": seed, "from_scratch": True}, **options or {}).full_parameters()
 
 
 def seeded_families(options):
@@ -148,7 +148,7 @@ def test_one_seed_gives_one_model_in_every_layout(ranks, ep, zero):
 @pytest.mark.parametrize("family", MOE)
 def test_seeded_weights_differ_and_are_drawn_as_the_family_draws_them(family, tmp_path):
     tiny_config(family).save_pretrained(tmp_path)
-    weights, other = (seeded_weights(tmp_path, seed=seed, from_scratch=True) for seed in (0, 1))
+    weights, other = (seeded_weights(tmp_path, seed=seed) for seed in (0, 1))
     torch.manual_seed(0)
     drawn = []
     for name, stock in CLASSES[family](tiny_config(family)).named_parameters():
