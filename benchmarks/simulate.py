@@ -25,6 +25,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import sennit
 from sennit.core.world import Group, World
 from sennit.kernels.dispatch.rows import Itinerary
+from sennit.kernels.experts.grouped import GroupedBackend
 from sennit.objective.batch import take_rows
 from sennit.options import Options
 from sennit.parallel.expert.dispatch import Dispatcher
@@ -78,10 +79,11 @@ def stand_ins(step: PlannedStep, fake: FakeTensorMode) -> dict[str, Any]:
             *received, place=next(places)
         ),
         "sennit.parallel.context.apply.ContextParallel.documents_of": lambda *_, **__: None,
+        "sennit.engine.step.most_labels": lambda _: None,
         "sennit.parallel.zero.update._squared_norm": lambda _: 1.0,
         "sennit.engine.step.Step.all_reduce": sums,
         # The experts take the path that they take on a GPU.
-        "sennit.kernels.experts.grouped.GroupedBackend.suits": staticmethod(lambda *_: True),
+        "sennit.kernels.experts.operation.LoopedBackend": GroupedBackend,
     }
 
 

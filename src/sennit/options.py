@@ -53,6 +53,8 @@ class Options:
     """Rows in one forward pass. By default a rank's share, cut to fill a pipeline; 1 if part of the objective."""
     rows_together: int = 1
     """Runs of this many rows, such as a preference pair, always share a pass."""
+    apart_from: int | None = None
+    """A batch with more columns than this runs one row in each pass, so that a long row lengthens no other."""
     clip: float | None = None
     """Limit on the global gradient norm."""
     recompute: bool = False
@@ -114,7 +116,7 @@ class Options:
             )
         for layers in self.cut or ():
             require_count("A stage of cut", layers)
-        for name in ("micro_batch", "rebalance_every"):
+        for name in ("micro_batch", "apart_from", "rebalance_every"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         if (self.micro_batch or 0) % self.rows_together:

@@ -169,7 +169,7 @@ def test_one_long_row_does_not_lengthen_the_others_passes():
     is_real = torch.arange(1100) < lengths
     batch = {"input_ids": ids, "attention_mask": is_real.long(), "labels": ids.where(is_real, -100)}
     model, shapes = make_model(), []
-    engine = sennit.parallelize(model, reference.sgd(model))
+    engine = sennit.parallelize(model, reference.sgd(model), apart_from=64)
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
     reference.assert_equal_steps(record(engine, [batch]), train_reference(make_model, [batch], {}))
     assert shapes == [(1, 16), (1, 1100), (1, 24)]

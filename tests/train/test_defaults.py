@@ -19,6 +19,7 @@ from families import if_installed, tiny_model
 from installed_families import sample_config
 from runs import assert_same_run, column, weights
 from sennit.cli import main
+from sennit.engine.step import Step
 from sennit.errors import OptionError
 from sennit.model.shrink import seeded_model, shrink
 from sennit.train.defaults import require_busy_ranks
@@ -65,6 +66,22 @@ def test_with_only_a_model_and_chats_every_answer_token_is_learned_once(tmp_path
         assert train(data="long.jsonl") == 0
     assert seen == Counter(answers) and len(column(tmp_path / "run", "step")) == 2
     assert {each.dtype for each in weights(tmp_path / "run/model").values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("flags", ["", "--auto"])
+def test_only_the_step_that_has_the_long_row_runs_a_row_at_a_time(tmp_path, flags):
+    rows = [{"messages": chat("Q", answer)} for answer in ["a" * 30] * 31 + ["b" * 2000]]
+    write(tmp_path / "long.jsonl", rows)
+    shapes, call = Counter(), Step.call_model
+
+    def noting(step, args, inputs, *rest):
+        shapes[tuple(inputs["input_ids"].shape)] += torch.is_grad_enabled()
+        return call(step, args, inputs, *rest)
+
+    # Eight rows of 2,000 tokens would not fit.
+    with mock.patch.object(Step, "call_model", noting):
+        assert train(f"--memory 12MiB {flags}", data="long.jsonl") == 0
+    assert shapes == {(8, 52): 3, (1, 56): 7, (1, 2022): 1}
 
 
 def test_a_resume_from_the_stored_options_ends_its_epoch_as_the_unbroken_run_did(tmp_path):

@@ -67,6 +67,11 @@ class Mix:
         return sorted(used - set(self.target.stop_ids))
 
     @property
+    def seq_len(self) -> int:
+        """What sequences are filled to. Only a row that has one to itself is longer."""
+        return self.parts[0].corpus.facts["seq_len"]
+
+    @property
     def longest_sequence(self) -> int:
         return max(part.corpus.facts["longest_sequence"] for part in self.parts)
 

@@ -28,7 +28,7 @@ def check_parameters(weights: Sequence[Weight]) -> None:
                 f"{weight.name} was {'frozen' if weight.trainable else 'unfrozen'} after parallelize, which has fixed "
                 "what trains. Set requires_grad before parallelize, or set its parameter group's lr to 0 for a while."
             )
-        if any(not getattr(hook, "__module__", "").startswith(OWN_HOOKS) for hook in gradient_hooks(parameter)):
+        if any(not str(getattr(hook, "__module__", "")).startswith(OWN_HOOKS) for hook in gradient_hooks(parameter)):
             raise ModelError(
                 f"{weight.name} has a gradient hook, but no rank ever has that parameter's whole gradient to give it. "
                 "Remove the hook. To read gradients use engine.full_gradients, and to clip them use clip."

@@ -18,6 +18,7 @@ from torch import Tensor
 from sennit.core.randomness import Randomness
 from sennit.core.stopwatch import Stopwatch
 from sennit.core.torch_private import tree_map_only
+from sennit.core.weights import weights_in
 from sennit.engine.guards import BlockOrder, check_parameters
 from sennit.engine.report import Report, add_sums, merge
 from sennit.errors import OptionError
@@ -66,15 +67,7 @@ class Step:
         self._skips_padding = traits.is_stock_language_model(blueprint.skeleton)
         # Rows of other lengths would each need a new graph or schedule, or would get other rotary angles.
         self.trims_rows = not (options.compile or parallel.pipeline or objective.balancing.rotaries)
-        is_by_row = self._skips_padding and not (objective.balancing.couples_rows or objective.task.reads_output)
-        # A `token_loss_fn` may count on the micro-batch that it was promised.
-        has_own_cut = objective.task.token_loss_fn is not None and options.micro_batch is not None
-        objective.cutter.parts_ragged_rows = self.trims_rows and is_by_row and not has_own_cut
-        # transformers' own code runs the same blocks on every rank, and a pipeline has traced them.
-        may_differ = not type(self.model).__module__.startswith("transformers.") and not parallel.pipeline
-        with_collectives = [*blueprint.blocks, *(layer.module for layer in parallel.experts.layers)]
-        is_watched = may_differ and self.world.size > 1 and with_collectives
-        self._block_order = BlockOrder(self.model, with_collectives, self.world) if is_watched else None
+        self._block_order = _block_order(blueprint, parallel)
         waits = self.device.type != "cpu" and traits.stock_model(self.model) is not None
         self._host_checks = HostChecks(blueprint.blocks) if waits else None
 
@@ -239,8 +232,11 @@ class Step:
         `number` picks the pass's random numbers. `then` runs inside FSDP's root, so the head is still gathered.
         """
 
+        # Where weights stay gathered, one rank may evaluate by itself.
+        may_be_alone = self.storage.stays_gathered and not (torch.is_grad_enabled() and self.model.training)
+
         def run() -> Any:
-            with self._block_order.of_a_pass() if self._block_order else nullcontext():
+            with self._block_order.of_a_pass() if self._block_order and not may_be_alone else nullcontext():
                 return self.model(*args, **kwargs)
 
         with self.randomness.of(number), self.objective.watch.watching(is_token, self.groups.along("cp")) as routing:
@@ -316,6 +312,19 @@ class Step:
         return tree_map_only(
             Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, self.to_device(values)
         )
+
+
+def _block_order(blueprint: Blueprint, parallel: Parallel) -> BlockOrder | None:
+    """None where ranks cannot differ: transformers' own code runs every block, and a pipeline has traced them."""
+    layout, model = parallel.groups.layout, blueprint.model
+    if type(model).__module__.startswith("transformers.") or parallel.pipeline:
+        return None
+    with_collectives = [
+        module
+        for module in (*blueprint.blocks, *(layer.module for layer in parallel.experts.layers))
+        if layout.ep * layout.tp > 1 or any(each.gathered_shape for each in weights_in(module, blueprint.weights))
+    ]
+    return BlockOrder(model, with_collectives, parallel.world) if with_collectives else None
 
 
 def _without_routes(batch: Batch) -> Batch:

@@ -16,8 +16,6 @@ from sennit.objective.images import Images, joined
 from sennit.options import Options
 
 Batch = Mapping[str, Any]
-RAGGED_FROM = 1024
-"""Up to this length, padding costs a GPU less than more passes would."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +98,7 @@ class Cutter:
         self._data, self._stages, self.together = groups.along("dp"), groups.layout.pp, options.rows_together
         self.is_whole = False
         """Whether, without a `micro_batch`, all rows share one pass."""
-        self.parts_ragged_rows = False
-        """Whether rows of very different lengths run apart, so that each is cut to its own length."""
+        self._apart_from = options.apart_from
 
     def count_rows(self, batch: Batch) -> int:
         return count_rows(self._images.by_row(batch))
@@ -147,7 +144,7 @@ class Cutter:
         batch = self._images.by_row(batch)
         rows, ranks = count_rows(batch), 1 if local else self._data.size
         size = self.rows_in_pass(rows, ranks)
-        if self.parts_ragged_rows and not self.is_whole and _is_ragged(batch):
+        if self._apart_from and not self.is_whole and _count_columns(batch) > self._apart_from:
             size = self.together
         pieces, tokens = -(-rows // size), count_tokens(batch) if rows else 0
         if local:
@@ -163,10 +160,9 @@ class Cutter:
         return Share(real + fillers, count, tokens)
 
 
-def _is_ragged(batch: Batch) -> bool:
-    """Whether one long row has made most of the batch padding. Reading a GPU's mask would make the host wait."""
-    mask = padding_mask(batch)
-    return mask is not None and mask.is_cpu and mask.shape[1] > RAGGED_FROM and 2 * int(mask.sum()) < mask.numel()
+def _count_columns(batch: Batch) -> int:
+    ids = batch.get("input_ids")
+    return ids.shape[-1] if isinstance(ids, torch.Tensor) else 0
 
 
 def _first_of_alike(rows: list[Batch | None]) -> Batch | None:

@@ -82,7 +82,7 @@ class Trials:
     def _look_for_coupled_rows(self, batch: Batch, local: bool) -> None:
         """A loss whose rows affect each other, as through a mean over the batch, must see the batch in one pass."""
         rows = count_rows(batch)
-        may_be_cut = self._cutter.parts_ragged_rows or self._layout.dp * self._layout.pp > 1
+        may_be_cut = self._layout.dp * self._layout.pp > 1
         if not may_be_cut or (rows <= self._cutter.together and not local):
             return
         self._task.is_on_trial = True
@@ -99,7 +99,7 @@ class Trials:
         if local and self._layout.dp > 1:
             self._tries_left = 1
             raise OptionError(f"{cause} With local=True the result would follow the layout. {advice}")
-        if self._warns and self._layout.dp * self._layout.pp > 1:
+        if self._warns:
             log.warning("%s To give one process's result, each batch runs as one pass on one rank. %s", cause, advice)
 
     def _function_adds_up(self, batch: Batch, local: bool) -> bool | None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -35,33 +36,32 @@ def fit(
     optimizer: Any = settings.optimizer
     with world.together():
         if world.rank == 0:
-            rows = settings.batch_size * (2 if job.data.objective == "dpo" else 1)
-            task = workload_here(world, options, settings.memory, rows, settings.seq_len or corpus.longest_sequence)
-            has_images = corpus.target.processor is not None
-            on_host = parse_bytes(settings.host_memory) if settings.host_memory else host_memory()
-            task = replace(task, host_memory=on_host, has_images=has_images, generates=bool(settings.sample_prompts))
-            task = replace(task, objective=job.data.objective, fills_ranks=has_default_batch)
-            if teacher is not None:
-                # The plan knows one model. The teacher's weights are taken to be spread evenly.
-                size = sum(each.numel() for each in teacher.parameters()) * DTYPES[options.precision].itemsize
-                task = replace(task, memory=max(1, task.memory - size // world.size))
+            task = replace(_workload_of(job, options, world, corpus, teacher), fills_ranks=has_default_batch)
             origin, _ = next(iter(find_origins(model).values()))
-
-            def anatomy_of(task: Workload) -> Anatomy:
-                return Anatomy(model, task, options, origin.usual_dtype)
-
+            fitting = _Fitting(model, origin.usual_dtype, task, corpus)
             if settings.auto:
-                ways = savings(task, optimizer, options.offload or None)
-                best = _first_choice(
-                    lambda task: best_layouts(anatomy_of(task), task, options, 1, ways)[0], task, corpus
-                )
+                best = fitting.first_choice(options, optimizer)
                 print(f"Plan:  {layout_flags(best)}, with a peak of about {show_bytes(sum(best.memory))}", flush=True)
                 choice, optimizer = best.choice, best.step.optimizer
             else:
-                choice["micro_batch"] = _fitting_micro_batch(anatomy_of, task, options, optimizer, corpus)
+                choice["micro_batch"] = fitting.micro_batch(options, optimizer)
     choice, optimizer = world.gather_objects((choice, optimizer))[0]
     settings = replace(settings, auto=False, optimizer=optimizer)
     return replace(job, settings=settings, options=replace(job.options, **choice))
+
+
+def _workload_of(job: Job, options: Options, world: World, corpus: Mix, teacher: Any) -> Workload:
+    settings, objective = job.settings, job.data.objective
+    rows = settings.batch_size * (2 if objective == "dpo" else 1)
+    task = workload_here(world, options, settings.memory, rows, corpus.seq_len)
+    on_host = parse_bytes(settings.host_memory) if settings.host_memory else host_memory()
+    task = replace(task, host_memory=on_host, objective=objective, generates=bool(settings.sample_prompts))
+    task = replace(task, has_images=corpus.target.processor is not None)
+    if teacher is None:
+        return task
+    # The plan knows one model. The teacher's weights are taken to be spread evenly.
+    size = sum(each.numel() for each in teacher.parameters()) * DTYPES[options.precision].itemsize
+    return replace(task, memory=max(1, task.memory - size // world.size))
 
 
 def workload_here(world: World, options: Options, given_memory: str | None, batch: int, seq_len: int) -> Workload:
@@ -76,58 +76,77 @@ def workload_here(world: World, options: Options, given_memory: str | None, batc
     return Workload(world.size, ranks_here, memory, batch, seq_len, device.type, speeds)
 
 
-def _first_choice(plan: Callable[[Workload], Estimate], task: Workload, corpus: Mix) -> Estimate:
-    try:
-        return plan(task)
-    except LayoutError:
+class _Fitting:
+    """Usual sequences run in micro-batches. A step that has a longer one runs a row at a time."""
 
-        def fits(shorter: Workload) -> bool:
+    def __init__(self, model: Any, stored: torch.dtype, task: Workload, corpus: Mix) -> None:
+        self._task, self._corpus = task, corpus
+        self._anatomy = cache(lambda task, options: Anatomy(model, task, options, stored))
+
+    def first_choice(self, options: Options, optimizer: str | None) -> Estimate:
+        task, longest = self._task, self._corpus.longest_sequence
+
+        def plan(length: int) -> Estimate:
+            """The layout has to hold the longest row."""
+            at_length = replace(task, seq_len=length)
+            asked = options if length <= task.seq_len else replace(options, micro_batch=options.rows_together)
+            ways = savings(task, optimizer, options.offload or None)
+            return best_layouts(self._anatomy(at_length, asked), at_length, asked, 1, ways)[0]
+
+        def fits(length: int) -> bool:
             with suppress(LayoutError):
-                return bool(plan(shorter))
+                return bool(plan(length))
             return False
 
-        _refuse_longest_row(fits, task, corpus)
-        raise
+        try:
+            best = plan(longest)
+        except LayoutError:
+            self._refuse_longest_row(fits)
+            raise
+        if longest == task.seq_len:
+            return best
+        chosen = replace(best.step.options, micro_batch=options.micro_batch)
+        chosen = replace(chosen, micro_batch=self.micro_batch(chosen, best.step.optimizer))
+        usual = estimate(self._anatomy(task, chosen), task, chosen, best.step.optimizer)
+        return replace(usual, memory=max(usual.memory, best.memory, key=sum))
 
+    def micro_batch(self, options: Options, optimizer: str) -> int | None:
+        """The one that was asked for, which may be none. If the default would not fit, the largest that does."""
+        task, asked, together = self._task, options.micro_batch, options.rows_together
 
-def _fitting_micro_batch(
-    anatomy_of: Callable[[Workload], Anatomy], task: Workload, options: Options, optimizer: str, corpus: Mix
-) -> int | None:
-    """The one that was asked for, which may be none. If the default would not fit, the largest that does."""
+        def needed(length: int, rows: int | None) -> int:
+            at_length = replace(task, seq_len=length)
+            anatomy = self._anatomy(at_length, options)
+            return sum(estimate(anatomy, at_length, replace(options, micro_batch=rows), optimizer).memory)
 
-    def needed(anatomy: Anatomy, task: Workload, rows: int | None) -> int:
-        return sum(estimate(anatomy, task, replace(options, micro_batch=rows), optimizer).memory)
-
-    try:
-        anatomy = anatomy_of(task)
-        as_asked = needed(anatomy, task, options.micro_batch)
-    except SennitError:  # A layout that is wrong gets its own refusal from the engine.
-        return options.micro_batch
-    if as_asked <= USABLE * task.memory:
-        return options.micro_batch
-    if options.micro_batch is None and not anatomy.couples_rows:
-        runs = task.batch // options.rows_together
-        for rows in (options.rows_together * (runs >> halvings) for halvings in range(1, runs.bit_length())):
-            if needed(anatomy, task, rows) <= USABLE * task.memory:
-                return rows
-    least = options.micro_batch or options.rows_together
-    if needed(anatomy, task, least) > task.memory:
-        _refuse_longest_row(lambda task: needed(anatomy_of(task), task, least) <= USABLE * task.memory, task, corpus)
+        try:
+            for_longest = needed(self._corpus.longest_sequence, together)
+        except SennitError:  # A layout that is wrong gets its own refusal from the engine.
+            return asked
+        if for_longest > task.memory:
+            self._refuse_longest_row(lambda length: needed(length, together) <= USABLE * task.memory)
+        runs = task.batch // together
+        fewer = [together * (runs >> halvings) for halvings in range(1, runs.bit_length())]
+        may_choose = asked is None and not self._anatomy(task, options).couples_rows
+        tried = [asked, *fewer * may_choose]
+        for share in (USABLE, 1):
+            for rows in tried if for_longest <= task.memory else ():
+                if needed(task.seq_len, rows) <= share * task.memory:
+                    return rows
         log.warning(
             "This layout will not fit: a rank needs about %s, and has %s. Use --auto, or see sennit plan.",
-            *map(show_bytes, (as_asked, task.memory)),
+            *map(show_bytes, (max(for_longest, needed(task.seq_len, asked)), task.memory)),
         )
-        return options.micro_batch
-    return least if as_asked > task.memory else options.micro_batch
+        return asked
 
-
-def _refuse_longest_row(fits: Callable[[Workload], bool], task: Workload, corpus: Mix) -> None:
-    """Raises if the length came from the data, and a shorter one would fit. That row may come hours into a run."""
-    lengths = (2**power for power in reversed(range(SHORTEST_POWER, (task.seq_len - 1).bit_length())))
-    for length in lengths if corpus.target.seq_len is None else ():
-        if fits(replace(task, seq_len=length)):
+    def _refuse_longest_row(self, fits: Callable[[int], bool]) -> None:
+        """Raises if the length came from the data and a shorter one would fit. That row may come hours into a run."""
+        corpus, longest = self._corpus, self._corpus.longest_sequence
+        lengths = (2**power for power in reversed(range(SHORTEST_POWER, (longest - 1).bit_length())))
+        if corpus.target.seq_len is None and (length := next(filter(fits, lengths), None)):
             raise OptionError(
-                f"A sequence of {task.seq_len:,} tokens, which the longest row needs, does not fit in "
-                f"{show_bytes(task.memory)}. --seq-len {length} would, and loses {corpus.answers_lost(length):.1%} of "
-                "the answers' tokens. To keep them all, add --recompute or --auto, or share out each row with --cp."
+                f"A sequence of {longest:,} tokens, which the longest row needs, does not fit in "
+                f"{show_bytes(self._task.memory)}. --seq-len {length} would, and loses "
+                f"{corpus.answers_lost(length):.1%} of the answers' tokens. To keep them all, add --recompute or "
+                "--auto, or share out each row with --cp."
             )

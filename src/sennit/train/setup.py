@@ -150,6 +150,8 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
     if leads:
         print(_summary(model, corpus, start, settings, world, keywords), flush=True)
     optimizer, flops = build_optimizer(model, settings, keywords["precision"]), FlopCounter(model)
+    if corpus.longest_sequence > corpus.seq_len:
+        keywords["apart_from"] = keywords["apart_from"] or corpus.seq_len
     if target.rules is not Rules.CURRENT and not has_balance_term(stock, job.options):
         keywords["balance_weight"] = None  # Such a run began when that was no error.
     if teacher is not None:

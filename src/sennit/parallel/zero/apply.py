@@ -70,7 +70,7 @@ class Storage:
         self.link = HostLink(world.device) if plan.offload else None
         self._units: list[Any] = []
         self._alone = world.split([[rank] for rank in range(world.size)], True) if stage == 0 < world.size - 1 else None
-        self._is_summed = self._stays_gathered = False
+        self._is_summed = self.stays_gathered = False
         self._pending = PendingSums(one_at_a_time=plan.reduces_every_backward)
         held = [weight for weight in weights if weight.held]
         waiting = [weight for weight in held if weight.gathered_shape is not None]
@@ -153,7 +153,7 @@ class Storage:
                     store.gradient().zero_()
         for unit in self._units:
             unit.set_requires_gradient_sync(is_last or self._plan.reduces_every_backward, recurse=False)
-            frees = (is_last and not self._stays_gathered) or self._plan.frees_after_use
+            frees = (is_last and not self.stays_gathered) or self._plan.frees_after_use
             unit.set_reshard_after_backward(frees, recurse=False)
 
     def finish_sums(self) -> None:
@@ -177,7 +177,7 @@ class Storage:
         self.release_gathered()
         for store in self.stores.values():
             store.refresh()
-        if self._stays_gathered:
+        if self.stays_gathered:
             self.gather()
 
     def gather(self) -> None:
@@ -186,7 +186,7 @@ class Storage:
 
     def keep_gathered(self) -> None:
         """From now on the model shows whole, plain parameters between passes too. For stages below 3."""
-        self._stays_gathered = True
+        self.stays_gathered = True
         self.gather()
         for unit in self._units:
             remove_state_dict_hooks(unit)
