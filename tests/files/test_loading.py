@@ -49,7 +49,7 @@ def saved(tmp_path):
 def round_trip(source, out):
     engine = opened_engine(source, ep=3, zero=3)
     loaded, steps = engine.full_parameters(), record(engine, awkward_batches())
-    engine.export(out)
+    engine.export(out, "fp32")
     return loaded, steps, engine.predict(ragged_batch(3, 7))
 
 

@@ -168,9 +168,9 @@ def _cut_options(pp: int, schedule: Any, cut: tuple[int, ...] | None) -> Options
 
 
 def _attention_width(config: Any, hidden: int) -> int:
-    """All heads together."""
-    heads = getattr(config, "num_attention_heads", None)
-    head_width = getattr(config, "v_head_dim", None) or getattr(config, "head_dim", None)
+    """All heads together. A config whose layers differ, as Gemma-4's do, raises if it is asked for an attribute."""
+    settings = vars(config)
+    heads, head_width = settings.get("num_attention_heads"), settings.get("v_head_dim") or settings.get("head_dim")
     return heads * head_width if isinstance(heads, int) and isinstance(head_width, int) else hidden
 
 
