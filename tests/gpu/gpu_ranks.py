@@ -88,7 +88,7 @@ def _through_the_host():
             run(copies if outputs is output else copies[0], source.detach().cpu(), *rest, **keywords)
             for each, copy in zip(outputs, copies, strict=True):
                 each.detach().copy_(copy)
-            return SimpleNamespace(wait=lambda: True) if async_op else None
+            return SimpleNamespace(wait=lambda: True, is_completed=lambda: True) if async_op else None
 
         return staged
 
