@@ -29,11 +29,10 @@ class Balancing:
         experts = find_experts(model)
         self._layers = {module: count_experts(module) for module in experts.values()}
         self.own_layers = [module for module in model.modules() if isinstance(module, MoE)]
-        formula: PooledBalance | LayerBalance | None = family_balance(model) if options.balance == "model" else None
+        formula = _balance_formula(model, options)
         weight, is_by_layer = options.balance_weight, options.balance in BY_LAYER
         if weight is None:
             weight = traits.configured_balance_weight(model) or (DEFAULT_WEIGHT if is_by_layer else 0.0)
-        formula = BY_LAYER[options.balance]() if is_by_layer else formula
         self.terms = [Term(formula, weight, "aux_loss")] if formula else []
         self.has_balance_term, self.is_global = bool(self.terms), options.balance == "global"
         if options.z_weight:
@@ -104,7 +103,13 @@ def _require_biases(model: nn.Module, paths: list[str], biases: list[Weight | No
 
 
 def has_balance_term(model: nn.Module, options: Options) -> bool:
-    return options.balance in BY_LAYER or (options.balance == "model" and family_balance(model) is not None)
+    return _balance_formula(model, options) is not None
+
+
+def _balance_formula(model: nn.Module, options: Options) -> PooledBalance | LayerBalance | None:
+    if options.balance in BY_LAYER:
+        return BY_LAYER[options.balance]()
+    return family_balance(model) if options.balance == "model" else None
 
 
 def family_balance(model: nn.Module) -> PooledBalance | None:

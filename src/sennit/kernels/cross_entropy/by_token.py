@@ -3,7 +3,7 @@
 Unlike for a summed loss, each token's weight is not known before backward. So backward computes the logits again.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sennit.kernels.cpu.matmul import multiply
 from sennit.kernels.cross_entropy.softmax import LogitTransform, Softmax, transformed
-from sennit.kernels.cross_entropy.summed import GradientSums, VocabShard, chunk_length, scaled
+from sennit.kernels.cross_entropy.summed import GradientSums, VocabShard, scaled
 
 
 class Head(NamedTuple):
@@ -66,8 +66,8 @@ class Teacher:
     shard: VocabShard
 
     def chunks(self, head: Head) -> list[slice]:
-        length = chunk_length(self.shard.total, head.hidden.shape[1])
-        return [slice(start, start + length) for start in range(0, len(head.hidden), length)]
+        """Both heads' logits are in fp32 whatever the kernels, so the chunks are those of the plain softmax."""
+        return replace(self.shard, softmax=Softmax).chunks(*head.hidden.shape)
 
     def terms(self, head: Head, chunk: slice) -> tuple[Tensor, Tensor]:
         logits, _ = head.logits(head.product(chunk))
