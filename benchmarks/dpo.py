@@ -20,7 +20,7 @@ from workloads import ENVIRONMENT, use_one_matmul_library
 
 import sennit
 from sennit.core.launch import run_ranks
-from sennit.objective.preference import PreferenceLoss, count_pairs
+from sennit.losses.preference import PreferenceLoss, count_pairs
 
 PAIRS, PROMPT, ANSWER, WORDS, STEPS, WARM_UP, ROUNDS, TARGET = 4, 192, 64, 8192, 6, 2, 3, 1.3
 SIZES = {"hidden_size": 512, "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}

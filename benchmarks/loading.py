@@ -41,7 +41,7 @@ def weigh(warm_up: Path, folder: Path) -> tuple[int, int]:
     load(warm_up, ep=2)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident("VmRSS")
-    weights = load(folder, ep=2)._step.blueprint.weights
+    weights = load(folder, ep=2).rank_state.weights
     return resident("VmHWM") - before, sum(weight.master.nbytes for weight in weights)
 
 

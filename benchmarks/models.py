@@ -20,11 +20,11 @@ import sennit
 from installed_families import UNCHECKED, moe_families, multimodal_moe_families, sample_config
 from packed import assert_documents_equal, packed_batches
 from sennit.core.launch import run_ranks, start_server
-from sennit.model.building import build_model
-from sennit.model.shrink import seeded_model, shrink
+from sennit.model.building.from_config import build_model
 from sennit.options import Options
-from sennit.parallel.context.plan import ContextPlan
 from sennit.parallel.tensor.plan import plan_splits
+from sennit.probe.documents import DocumentTrials
+from sennit.probe.shrink import seeded_model, shrink
 from sennit.verification.alone import sgd
 from sennit.verification.compare import Trial, run_trial
 from sennit.verification.samples import ragged_batch, without_randomness
@@ -125,8 +125,8 @@ def packed(config: transformers.PreTrainedConfig, ep: int) -> str:
 
 
 def mixers(config: transformers.PreTrainedConfig) -> str:
-    found = ContextPlan(build_model(copy.deepcopy(config), False, {}), 1).findings.mixers
-    return ", ".join(sorted({f"`{mixer.name}`" for mixer in found.values()}))
+    found = DocumentTrials(build_model(copy.deepcopy(config), False, {})).packing
+    return ", ".join(sorted({f"`{mixer.name}`" for mixer in found.evidence.values()})) if found else ""
 
 
 def step_and_export(folder: Path, ep: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -23,12 +23,14 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import sennit
+from sennit.batching.agreement import CheckedBatch
+from sennit.batching.batch import take_rows
 from sennit.core.world import Group, World
 from sennit.kernels.dispatch.rows import Itinerary
 from sennit.kernels.experts.grouped import GroupedBackend
-from sennit.objective.batch import take_rows
 from sennit.options import Options
-from sennit.parallel.expert.dispatch import Dispatcher
+from sennit.parallel.expert.dispatchers.all_to_all import AllToAll
+from sennit.parallel.expert.dispatchers.exchange import Exchange
 from sennit.parallel.pipeline.schedule import Scheduler
 from sennit.parallel.zero.apply import Storage
 from sennit.plan.anatomy import Anatomy
@@ -40,11 +42,11 @@ from sennit.plan.workload import Speeds, Workload
 RANKS, BATCH, LENGTH = 1024, 4096, 2048
 
 
-def even_dispatch(step: PlannedStep, choices: torch.Tensor, _: Any, group: Any, rows: Any, *__: Any, **___: Any) -> Any:
+def even_dispatch(step: PlannedStep, homes: torch.Tensor, _: Any, group: Any, rows: Any, *__: Any, **___: Any) -> Any:
     arriving, routed = step.expert_rows(step.anatomy.blocks[-1].experts)
     sizes = [round(arriving / group.size)] * group.size
-    sent, slots = choices.new_empty(sum(sizes)), choices.new_empty(sum(sizes), choices.shape[1], dtype=torch.int32)
-    return [Dispatcher(group, rows, Itinerary(len(choices), sizes, sent, slots), sizes, round(routed))]
+    sent, slots = homes.new_empty(sum(sizes)), homes.new_empty(sum(sizes), homes.shape[1], dtype=torch.int32)
+    return [Exchange(group, rows, Itinerary(len(homes), sizes, sent, slots), sizes, round(routed))]
 
 
 def within(context: Any, function: Any) -> Any:
@@ -59,8 +61,8 @@ def stand_ins(step: PlannedStep, fake: FakeTensorMode) -> dict[str, Any]:
     """All that is replaced, by its path."""
     places, forward = itertools.count(), Scheduler._forward
 
-    def sums(_: Any, _tallies: Any, survey: torch.Tensor) -> tuple[list[Any], Any]:
-        return [], mock.Mock(tolist=lambda: [1.0] * len(survey))
+    def sums(_: Any, _batches: Any, stats: torch.Tensor) -> tuple[list[Any], Any]:
+        return [], mock.Mock(tolist=lambda: [1.0] * len(stats))
 
     return {
         # Weights get no memory, and no values.
@@ -71,18 +73,21 @@ def stand_ins(step: PlannedStep, fake: FakeTensorMode) -> dict[str, Any]:
         "sennit.core.world.World.join": lambda: World(torch.device("cpu"), Group.of(None), Group.of(None)),
         "sennit.core.world.World.together": lambda _: nullcontext(),
         "sennit.core.world.World.gather_objects": lambda world, value: [value] * world.size,
-        "sennit.objective.batch.Cutter.agree": lambda _, batch, local: take_rows(batch, 0, 1),
+        "sennit.batching.agreement.BatchChecker.check": lambda _, batch, local: CheckedBatch(
+            batch, local, batch, take_rows(batch, 0, 1)
+        ),
         "torch.distributed.pipelining.PipelineStage._warmup_backward_result": lambda *_, **__: torch.tensor([1]),
         # Numbers that the host would read from tensors.
-        "sennit.parallel.expert.dispatch.Dispatcher.plan": partial(even_dispatch, step),
+        "sennit.parallel.expert.dispatchers.exchange.Exchange.plan": partial(even_dispatch, step),
         "sennit.parallel.pipeline.schedule.Scheduler._forward": lambda *received, place: forward(
             *received, place=next(places)
         ),
-        "sennit.parallel.context.apply.ContextParallel.documents_of": lambda *_, **__: None,
-        "sennit.engine.step.most_labels": lambda _: None,
-        "sennit.parallel.zero.update._squared_norm": lambda _: 1.0,
-        "sennit.engine.step.Step.all_reduce": sums,
+        "sennit.engine.documents.DocumentMode.documents_of": lambda *_, **__: None,
+        "sennit.engine.pass_inputs.most_labels": lambda _: None,
+        "sennit.engine.update._squared_norm": lambda _: 1.0,
+        "sennit.engine.metrics.MetricsReducer.all_reduce": sums,
         # The experts take the path that they take on a GPU.
+        "sennit.parallel.expert.dispatchers.OwnTokensStay": AllToAll,
         "sennit.kernels.experts.operation.LoopedBackend": GroupedBackend,
     }
 

@@ -166,5 +166,5 @@ def products_alone(sizes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> dict
             if layer.grad_weight:
                 product(to_output.T, hidden, out=to_weight)
 
-    ways = torch.mm, lambda left, right, out: matmul.multiply(left, right)
+    ways = torch.mm, lambda left, right, out: matmul.matmul(left, right)
     return {label: partial(run, way) for label, way in zip(PRODUCTS, ways, strict=True)}

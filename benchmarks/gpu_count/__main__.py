@@ -62,7 +62,7 @@ def planned(case: Case, speeds: Speeds) -> Estimate:
         model = transformers.AutoModelForCausalLM.from_config(config(LAYERS))
     model = add_lora(model, case.lora_rank) if case.lora_rank else model
     task = Workload(case.ranks, 8, 80 * 2**30, ROWS_FOR_A_RANK * case.ranks, LENGTH, "cuda", speeds)
-    task = replace(task, objective="dpo" if case.dpo else "sft")
+    task = replace(task, reference_passes=int(case.dpo), recomputes_logits=case.dpo)
     options = Options(**case.keywords())
     return estimate(Anatomy(model, task, options, torch.bfloat16), task, options, case.optimizer)
 

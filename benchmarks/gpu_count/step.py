@@ -14,20 +14,20 @@ from ledger import Ledger
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import sennit
-from sennit.kernels.packing import Packing
-from sennit.model import blueprint
+from sennit.kernels.dequantize.formats import QuantFormat
+from sennit.losses.preference import PreferenceLoss, count_pairs
 from sennit.model.lora import add_lora
-from sennit.model.quantizing import packing_like
-from sennit.objective.preference import PreferenceLoss, count_pairs
+from sennit.model.quantizing import format_like
 from sennit.optim import LeanAdamW, Muon
 from sennit.optim.muon import hidden_matrices
+from sennit.parallel import blueprint
 from stand_in import StandIn
 
 LAYERS, LENGTH, ROWS_FOR_A_RANK = 48, 4096, 4
 SHIPPED = {
-    "mxfp4": Packing("mxfp4", 0, 0, block=32, scale_type="float8_e8m0fnu"),
-    "int4": Packing("int4", 0, 0, block=32, scale_type="bfloat16"),
-    "fp8": Packing("fp8", 0, 0, block=128),
+    "mxfp4": QuantFormat("mxfp4", 0, 0, block=32, scale_type="float8_e8m0fnu"),
+    "int4": QuantFormat("int4", 0, 0, block=32, scale_type="bfloat16"),
+    "fp8": QuantFormat("fp8", 0, 0, block=128),
 }
 
 
@@ -128,7 +128,7 @@ def _patches(case: Case, ledgers: list[Ledger]):
     yield dist, "new_group", new_group
     yield torch.UntypedStorage, "resize_", resize
     if case.ships_in:
-        choose, shipped = blueprint.choose_packings, partial(packing_like, SHIPPED[case.ships_in])
-        yield blueprint, "choose_packings", lambda model, weights, *_: choose(model, weights, None, shipped)
+        choose, shipped = blueprint.choose_formats, partial(format_like, SHIPPED[case.ships_in])
+        yield blueprint, "choose_formats", lambda model, weights, *_: choose(model, weights, None, shipped)
         # The model has no files to read the codes from, and their values do not matter.
-        yield sennit.kernels.packing.PackedStack, "__setitem__", lambda *_: None
+        yield sennit.kernels.dequantize.formats.QuantizedStack, "__setitem__", lambda *_: None

@@ -17,7 +17,7 @@ from sennit.bench.settings import BenchSettings
 from sennit.cli import main
 from sennit.core.world import Group, World
 from sennit.errors import LayoutError, RankError
-from sennit.model.building import build_model
+from sennit.model.building.from_config import build_model
 from sennit.options import Options
 from sennit.train.settings import TrainOptions
 from stand_in import StandIn
@@ -68,9 +68,9 @@ def test_with_lora_both_train_the_adapter_alone_over_weights_of_the_files_type(m
     engines, parallelize = [], ours.parallelize
     with mock.patch.object(ours, "parallelize", lambda *a, **k: engines.append(parallelize(*a, **k)) or engines[0]):
         result = ours.measure_sennit(settings, options)
-    assert {
-        w.master.dtype for w in engines[0]._step.blueprint.weights if "down_proj" in w.name and not w.trainable
-    } == {torch.bfloat16}
+    assert {w.master.dtype for w in engines[0].rank_state.weights if "down_proj" in w.name and not w.trainable} == {
+        torch.bfloat16
+    }
     with mock.patch.object(stock, "adamw", wraps=stock.adamw) as adamw:
         stock.measure_stock(settings, options, result)
     assert all(("lora" in name) == each.requires_grad for name, each in adamw.call_args[0][0].named_parameters())

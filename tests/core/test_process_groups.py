@@ -29,7 +29,7 @@ def timeouts_of_all_groups(folder):
     engine.step(ragged_batch(2, 5))
     engine.save(folder, background=True)
     engine.wait_for_save()
-    assert engine._step.world.control.handle is control
+    assert engine.rank_state.world.control.handle is control
     return [group._get_backend(torch.device("cpu")).options._timeout for group in dist.distributed_c10d._world.pg_map]
 
 

@@ -16,14 +16,15 @@ from data_cases import TEMPLATE, byte_tokenizer, chat, corpus_of, epoch, learned
 from families import BALANCED, COMMON, tiny_config, tiny_model
 from harness import on_ranks
 from parity import train_engine
+from sennit.batching.batch import count_tokens
 from sennit.data import cache
 from sennit.data.corpus import shuffled
 from sennit.data.mix import source_at
 from sennit.data.packing import best_fit
 from sennit.data.summary import summary
 from sennit.errors import DataError
-from sennit.model.building import build_model
-from sennit.objective.batch import count_tokens
+from sennit.model.building.from_config import build_model
+from sennit.probe.documents import separates_documents
 from sennit.train.target import can_pack
 
 NUMBERS = [{"text": f"row {number}"} for number in range(40)]
@@ -176,7 +177,7 @@ def test_padding_after_packed_documents_reaches_no_balance_term(tmp_path):
 def test_which_models_separate_documents(config, separates):
     state = torch.get_rng_state()
     model = build_model(copy.deepcopy(config), False, {})
-    assert can_pack(model, lenient=True) is separates
+    assert bool(separates_documents(model)) is separates
     assert can_pack(model)
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from data_cases import TEMPLATE, byte_tokenizer, chat, corpus_of, epoch, learned, texts, write
-from sennit.data.notes import Rules
 from sennit.data.summary import summary
 from sennit.errors import DataError
 from template_cases import CALL, CHATS, TOOLS, said, tokenizer_for
@@ -139,7 +138,6 @@ def test_stray_quotes_merge_no_rows_in_silence(tmp_path):
     typed = 'prompt\tcompletion\nQuote?\t"To be\nSum?\t4\nLength?\t5"\n'
     with pytest.raises(DataError, match="line 2 starts a quoted cell that runs over 3 lines"):
         corpus_of(write(tmp_path / "a.tsv", typed), tmp_path)
-    assert "stray quotes" in summary(corpus_of(tmp_path / "a.tsv", tmp_path, rules=Rules.OF_DB1F3CF))
     assert "stray quotes" in summary(corpus_of(write(tmp_path / "a.csv", typed.replace("\t", ",")), tmp_path))
 
 

@@ -9,7 +9,6 @@ import transformers
 
 from data_cases import TEMPLATE, byte_tokenizer, chat, corpus_of, epoch, learned, texts, write
 from sennit.cli import main
-from sennit.data.notes import Rules
 from sennit.data.summary import summary
 from sennit.errors import DataError
 from sennit.train.demo import write_untrained_model
@@ -53,7 +52,6 @@ def test_an_answer_that_the_template_cuts_is_not_learned(tmp_path, name, message
     assert f"Rows skipped {cause}" in summary(mix) and "Well?" not in str(texts(epoch(mix), tokenizer))
     with pytest.raises(DataError, match=cause):
         prepared(tmp_path, name, row)
-    assert f"Rows {cause}: 1" in summary(prepared(tmp_path, name, row, rules=Rules.OF_DB1F3CF)[0])
 
 
 @pytest.mark.sweep(8)
@@ -80,7 +78,6 @@ def test_an_answer_of_weight_0_is_read_but_not_learned(tmp_path):
     messages[1]["weight"] = 0.5
     with pytest.raises(DataError, match="message 2 has the weight 0.5"):
         corpus_of(write(tmp_path / "a.jsonl", [{"messages": messages}]), tmp_path)
-    assert "neither 0 nor 1" in summary(corpus_of(tmp_path / "a.jsonl", tmp_path, rules=Rules.OF_DB1F3CF))
 
 
 @pytest.mark.parametrize(

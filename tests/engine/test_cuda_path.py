@@ -19,7 +19,7 @@ from harness import on_ranks
 from parity import SCHEDULES, TOLERANCE, assert_parity, record, train_reference
 from runs import column, command, run_on_stand_in, write_inputs
 from sennit.kernels.experts.grouped import GroupedBackend
-from sennit.model.host_checks import HostChecks
+from sennit.model.speed.host_checks import HostChecks
 from stand_in import StandIn
 
 BF16 = TOLERANCE["bf16"], 0.02
@@ -78,7 +78,7 @@ def waits_in_a_step(family, options, form=dict, capability=(9, 0)):
 def test_a_step_waits_once_for_each_layer_and_pass_and_twice_besides(family, form):
     layers, passes = 2, 4 if form is packed else 2
     for waits in on_ranks(waits_in_a_step, 2, family, {"ep": 2, "micro_batch": 2}, form):
-        assert sum("dispatch.py" in wait for wait in waits) == layers * passes == len(waits) - 2, waits
+        assert sum("exchange.py" in wait for wait in waits) == layers * passes == len(waits) - 2, waits
 
 
 def test_without_an_exchange_only_cards_with_no_grouped_kernel_wait_in_a_layer():

@@ -14,7 +14,7 @@ from families import VOCABULARY, awkward_batches, ragged_batch, tiny_config, tin
 from harness import on_ranks
 from parity import record
 from sennit.errors import DataError, LayoutError, ModelError, OptionError
-from sennit.parallel.zero.optimizer import ELEMENT_WISE
+from sennit.probe.optimizer import ELEMENT_WISE
 
 RARE_TOKEN = 0
 

@@ -13,7 +13,7 @@ from families import BALANCED, ragged_batch, tiny_model
 from harness import on_ranks
 from installed_families import sample_config
 from sennit.model.lora import add_lora
-from sennit.model.shrink import seeded_model, shrink
+from sennit.probe.shrink import seeded_model, shrink
 from stand_in import StandIn
 
 PROMPTS = [[5, 9, 11], [7], [30, 31, 32, 33, 34, 35], [8, 8, 8], [44, 3]]

@@ -13,7 +13,7 @@ import sennit
 from families import ragged_batch, tiny_model
 from installed_families import sample_config
 from packed import assert_documents_equal, packed_batch
-from sennit.model.shrink import seeded_model, shrink
+from sennit.probe.shrink import seeded_model, shrink
 from stand_in import StandIn
 
 

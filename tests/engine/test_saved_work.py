@@ -23,10 +23,10 @@ from sennit.kernels.experts import looped
 from sennit.kernels.experts.grouped import GroupedBackend
 from sennit.kernels.experts.looped import OneAtATime
 from sennit.kernels.experts.main_grad import MainGrad
-from sennit.model.activation_checkpointing import outputs_that_backward_never_reads
-from sennit.model.shrink import seeded_model, shrink
-from sennit.parallel.expert import layer
-from sennit.parallel.expert.dispatch import Dispatcher
+from sennit.parallel.expert.dispatchers import all_to_all as dispatcher
+from sennit.parallel.expert.dispatchers.exchange import Exchange
+from sennit.probe.experts import outputs_that_backward_never_reads
+from sennit.probe.shrink import seeded_model, shrink
 from stand_in import StandIn
 
 
@@ -90,7 +90,7 @@ def test_on_a_gpu_the_head_gets_only_labelled_tokens_with_no_wait():
 @pytest.mark.parametrize(("family", "is_read"), [("qwen2_moe", False), ("granitemoe", False), ("gemma4_text", True)])
 def test_a_trial_shows_whether_backward_reads_the_experts_output(family, is_read):
     model = seeded_model(shrink(sample_config(family))).requires_grad_(False)
-    assert bool(outputs_that_backward_never_reads(skeleton_of(model))) != is_read
+    assert bool(outputs_that_backward_never_reads(skeleton_of(model)).evidence) != is_read
 
 
 def test_a_block_that_reads_its_experts_output_is_recomputed_whole():
@@ -101,8 +101,8 @@ def calls_in_a_step(recompute):
     model, calls = tiny_model("qwen2_moe"), Counter()
     engine = sennit.parallelize(model, reference.sgd(model), ep=2, recompute=recompute)
     with (
-        mock.patch.object(Dispatcher, "combine", autospec=True, side_effect=Dispatcher.combine) as combine,
-        mock.patch.object(Dispatcher, "plan", wraps=Dispatcher.plan) as plan,
+        mock.patch.object(Exchange, "combine", autospec=True, side_effect=Exchange.combine) as combine,
+        mock.patch.object(Exchange, "plan", wraps=Exchange.plan) as plan,
         mock.patch.object(OneAtATime, "forward", autospec=True, side_effect=OneAtATime.forward) as products,
     ):
         engine.step(ragged_batch(4, 9))
@@ -143,7 +143,7 @@ def order_of_events(on_gpu, halves_from=10**6):
 
     def started(*args, **kwargs):
         work = all_to_all(*args, **kwargs)
-        if work is None or not sys._getframe(1).f_code.co_filename.endswith("dispatch.py"):
+        if work is None or not sys._getframe(1).f_code.co_filename.endswith("exchange.py"):
             return work
         events.append("s")
         return mock.Mock(wait=noting("w", work.wait))
@@ -152,7 +152,7 @@ def order_of_events(on_gpu, halves_from=10**6):
     with (
         StandIn() if on_gpu else nullcontext(),
         mock.patch.multiple(kind, forward=noting("k", kind.forward), backward=noting("k", kind.backward)),
-        mock.patch.object(layer, "HALVES_FROM_IF_TRAINED", halves_from),
+        mock.patch.object(dispatcher, "HALVES_FROM_IF_TRAINED", halves_from),
         mock.patch.object(MainGrad, "add_all", noting("g", MainGrad.add_all)),
         mock.patch.object(dist, "all_to_all_single", started),
     ):

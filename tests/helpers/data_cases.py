@@ -7,7 +7,6 @@ from transformers import PreTrainedTokenizerFast
 
 from sennit.data.cache import Target
 from sennit.data.mix import prepare
-from sennit.data.notes import Rules
 from sennit.data.options import DataOptions
 
 TEMPLATE = (
@@ -28,9 +27,9 @@ BYTES = byte_tokenizer()
 
 
 def corpus_of(source, folder, tokenizer=BYTES, seq_len=256, seed=0, separates=True, vocabulary=None, **options):
-    stops, rules = options.pop("stop_ids", (tokenizer.eos_token_id,)), options.pop("rules", Rules.CURRENT)
+    stops = options.pop("stop_ids", (tokenizer.eos_token_id,))
     more = {key: options.pop(key) for key in ("context", "base_stop_ids") if key in options}
-    target = Target(tokenizer, seq_len, vocabulary or len(tokenizer), separates, stops, rules, **more)
+    target = Target(tokenizer, seq_len, vocabulary or len(tokenizer), separates, stops, **more)
     return prepare(str(source), target, DataOptions(**{"cache_dir": folder / ".cache"} | options), seed)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from sennit.kernels.packing import NF4
+from sennit.kernels.dequantize.formats import NF4
 from sennit.model.lora import add_lora
 
 

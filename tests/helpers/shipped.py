@@ -14,7 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from data_cases import byte_tokenizer
 from installed_families import sample_config
 from runs import weights
-from sennit.model.shrink import seeded_model, shrink
+from sennit.probe.shrink import seeded_model, shrink
 
 RELEASES = {
     "Qwen3-MoE": ("qwen3_moe", "bf16"),

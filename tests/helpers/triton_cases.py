@@ -9,13 +9,13 @@ import torch
 
 from kernel_cases import make_case, run_case, small_trials
 from reference import assert_equal_tensors
+from sennit.kernels.dequantize.formats import QuantizedStack
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.grouped import GroupedBackend
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.experts.operands import Stacks
 from sennit.kernels.experts.reference import reference_experts
 from sennit.kernels.experts.tiles import tiles_for
-from sennit.kernels.packing import PackedStack
 from sennit.kernels.selection.trial import describe_difference
 from sennit.kernels.table import Gpu
 
@@ -108,18 +108,20 @@ def check_main_grads(dtype, device):
     assert all(map(torch.equal, run(1), once))
 
 
-def check_dequantize(packing, dtype, device):
+def check_dequantize(quant_format, dtype, device):
     """Every code and, in e8m0, every scale."""
     from sennit.kernels.dequantize.triton_kernels import dequantize
 
     generator = torch.Generator().manual_seed(0)
-    stack = PackedStack(torch.randint(256, (3, packing.nbytes), generator=generator, dtype=torch.uint8), packing, dtype)
-    if packing.scale_type != "float8_e8m0fnu":
-        scales = packing.parts(stack.experts)[1]
+    stack = QuantizedStack(
+        torch.randint(256, (3, quant_format.nbytes), generator=generator, dtype=torch.uint8), quant_format, dtype
+    )
+    if quant_format.scale_type != "float8_e8m0fnu":
+        scales = quant_format.parts(stack.experts)[1]
         scales.copy_(torch.randn(scales.shape, generator=generator))
-    expected = packing.reference_unpack(*packing.parts(stack.experts)).to(dtype)
+    expected = quant_format.reference_dequantize(*quant_format.parts(stack.experts)).to(dtype)
     got = dequantize(replace(stack, experts=stack.experts.to(device))).cpu()
-    torch.testing.assert_close(got.mT if packing.transposed else got, expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(got.mT if quant_format.transposed else got, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def check_operation(operation, source="triton", device="cpu", tokens=24):

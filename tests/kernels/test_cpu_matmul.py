@@ -17,7 +17,7 @@ from kernel_cases import make_case, run_case
 from sennit.kernels.cpu import matmul as products
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.reference import reference_experts
-from sennit.model.linear import tune_linear_layers
+from sennit.model.speed.cpu import tune_linear_layers
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 
@@ -72,4 +72,4 @@ def test_a_type_that_the_processor_lacks_is_rounded_once(monkeypatch, dtype, sha
     monkeypatch.setattr(products, "WIDENED_ELEMENTS", 2**16 if shape[0] == 300 else 1)
     left, right = torch.randn(20, shape[0]).to(dtype), torch.randn(shape).to(dtype)
     exact = left.double() @ right.double()
-    torch.testing.assert_close(products.multiply(left, right).double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4)
+    torch.testing.assert_close(products.matmul(left, right).double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sennit.core.world import Group
 from sennit.kernels.cross_entropy.softmax import LogitTransform
 from sennit.kernels.cross_entropy.summed import FusedLoss, VocabShard, summed_cross_entropy
-from sennit.parallel.tensor.logits import lazy_logits
+from sennit.losses.lazy_logits import lazy_logits
 from sennit.parallel.tensor.vocabulary import VocabParallel
 
 SQUASHES = [LogitTransform(), LogitTransform(0.25), LogitTransform(-2.0), LogitTransform(1 / 3, softcap=3.0)]

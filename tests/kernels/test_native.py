@@ -19,8 +19,9 @@ from sennit.kernels.cpu.norm import NativeRMSNorm
 from sennit.kernels.experts.activation import GatedSilu
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.reference import reference_experts
-from sennit.model.norms import fuse_norms_on_cpu
 from sennit.model.patches import Patch, is_patched
+from sennit.model.speed.cpu import fuse_norms_on_cpu
+from sennit.probe.norms import find_plain_norms
 
 needs_compiler = pytest.mark.skipif(native.library(torch.float32) is None, reason="there is no C compiler with OpenMP")
 
@@ -108,7 +109,7 @@ def test_a_norm_is_fused_only_if_a_trial_shows_it_equal(kind, is_fused, threads)
     torch.manual_seed(0)
     stock, results = kind(100), []
     nn.init.normal_(stock.weight)
-    fuse_norms_on_cpu(ours := copy.deepcopy(stock), skeleton_of(stock))
+    fuse_norms_on_cpu(ours := copy.deepcopy(stock), find_plain_norms(skeleton_of(stock)))
     assert is_patched(ours, Patch.KERNEL) == is_fused
     rows, grad_output = torch.randn(2, 200, 3, 100).transpose(1, 2)
     for norm in (stock, ours):

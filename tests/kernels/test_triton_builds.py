@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from sennit.kernels.cross_entropy.operation import CrossEntropy
+from sennit.kernels.dequantize.formats import QuantFormat
 from sennit.kernels.dispatch.operation import Dispatch
 from sennit.kernels.experts.activation import Gate
 from sennit.kernels.experts.operation import Experts
 from sennit.kernels.lean_adamw.operation import LeanUpdate
 from sennit.kernels.norm.operation import RMSNorm
-from sennit.kernels.packing import Packing
 from sennit.kernels.rope.operation import Rope
 from sennit.kernels.table import Gpu
 from triton_builds import build_launches
@@ -29,8 +29,8 @@ GPT_OSS = Experts(BF16, 32, 2880, 5760, 2880, k=4, gate=Gate(True, 1.702, 7.0), 
 
 def quantized(experts, format, **settings):
     shapes = (experts.first, experts.hidden), (experts.hidden, experts.width)
-    packings = tuple(Packing(format, *shape, experts.transposed, **settings) for shape in shapes)
-    return replace(experts, trains=False, ranks=(8, 8), packings=packings)
+    quant_formats = tuple(QuantFormat(format, *shape, experts.transposed, **settings) for shape in shapes)
+    return replace(experts, trains=False, ranks=(8, 8), quant_formats=quant_formats)
 
 
 OPERATIONS = {

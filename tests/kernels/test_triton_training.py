@@ -14,7 +14,7 @@ from harness import on_ranks
 from parity import record, train_reference
 from quantized_cases import adapted
 from sennit.optim import LeanAdamW
-from sennit.parallel.expert import layer
+from sennit.parallel.expert.dispatchers import all_to_all as dispatcher
 from stand_in import StandIn
 from triton_cases import needs_triton
 
@@ -25,7 +25,7 @@ IN_EVERY_MODEL = {"matmul", "add_gradient", "_sum", "_forward", "_backward", "_s
 
 def train_in_halves(make_model, options):
     model = make_model()
-    with StandIn() as gpu, mock.patch.multiple(layer, HALVES_FROM_IF_FROZEN=1, HALVES_FROM_IF_TRAINED=1):
+    with StandIn() as gpu, mock.patch.multiple(dispatcher, HALVES_FROM_IF_FROZEN=1, HALVES_FROM_IF_TRAINED=1):
         steps = record(sennit.parallelize(model, reference.sgd(model), kernels="triton", **options), BATCHES)
     return steps, gpu.launches, gpu.collectives.batches
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from kernel_cases import ACTIVATIONS
 from sennit.kernels.cross_entropy.operation import CrossEntropy
+from sennit.kernels.dequantize.formats import QuantFormat
 from sennit.kernels.dispatch.operation import Dispatch
 from sennit.kernels.experts.activation import Gate
 from sennit.kernels.experts.operation import Experts
 from sennit.kernels.lean_adamw.operation import LeanUpdate
 from sennit.kernels.norm.operation import RMSNorm
-from sennit.kernels.packing import Packing
 from sennit.kernels.rope.operation import Rope
 from triton_cases import (
     GEMM_LAYERS,
@@ -31,12 +31,12 @@ pytestmark = needs_triton
 DTYPES = [torch.float32, torch.float16]
 dtypes = st.sampled_from(DTYPES)
 FORMATS = {
-    "nf4": partial(Packing, "nf4"),
-    "int8": partial(Packing, "int8"),
-    "mxfp4": partial(Packing, "mxfp4", block=32, scale_type="float8_e8m0fnu"),
-    "int4": partial(Packing, "int4", block=24, scale_type="bfloat16"),
-    "int4 by row": partial(Packing, "int4", block=2**31, scale_type="float16"),
-    "fp8": partial(Packing, "fp8", block=128),
+    "nf4": partial(QuantFormat, "nf4"),
+    "int8": partial(QuantFormat, "int8"),
+    "mxfp4": partial(QuantFormat, "mxfp4", block=32, scale_type="float8_e8m0fnu"),
+    "int4": partial(QuantFormat, "int4", block=24, scale_type="bfloat16"),
+    "int4 by row": partial(QuantFormat, "int4", block=2**31, scale_type="float16"),
+    "fp8": partial(QuantFormat, "fp8", block=128),
 }
 
 
@@ -85,9 +85,9 @@ def test_dequantizing_gives_the_references_bits(name, rows, columns, transposed,
 @pytest.mark.sweep(3)
 def test_the_gemms_dequantize_as_they_read(name, dtype):
     is_gpt_oss = name == "mxfp4"
-    packings = FORMATS[name](80, 72, is_gpt_oss), FORMATS[name](72, 40, is_gpt_oss)
+    quant_formats = FORMATS[name](80, 72, is_gpt_oss), FORMATS[name](72, 40, is_gpt_oss)
     gate = Gate(True, 1.702, 7.0) if is_gpt_oss else Gate()
-    check_operation(Experts(dtype, 2, 72, 80, 40, 2, gate, False, is_gpt_oss, is_gpt_oss, (4, 0), packings))
+    check_operation(Experts(dtype, 2, 72, 80, 40, 2, gate, False, is_gpt_oss, is_gpt_oss, (4, 0), quant_formats))
 
 
 @settings(max_examples=8)

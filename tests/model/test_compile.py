@@ -7,7 +7,7 @@ import reference
 import sennit
 from compile_cases import assert_compiled_parity
 from families import deep, ragged_batch, tiny_model
-from sennit.model.compiling import dense_parts
+from sennit.model.speed.compiling import dense_parts
 
 
 @pytest.mark.slow

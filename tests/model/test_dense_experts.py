@@ -9,8 +9,8 @@ import transformers
 import sennit
 from families import COMMON, ragged_batch, randomise
 from parity import assert_parity
-from sennit.model.dense_experts import route_dense_experts
 from sennit.model.structure import find_experts
+from sennit.probe.experts import route_dense_experts
 
 
 def llama4(k):

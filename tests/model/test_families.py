@@ -10,9 +10,9 @@ import sennit
 from families import WITH_ROUTER_LOGITS, if_installed, ragged_batch, tiny_model
 from harness import on_ranks
 from installed_families import moe_families, sample_config
-from sennit.model.separation import is_swayed_by_padding
-from sennit.model.shrink import seeded_model, shrink
 from sennit.parallel.tensor.plan import plan_splits
+from sennit.probe.padding import ignores_padding
+from sennit.probe.shrink import seeded_model, shrink
 
 # Mamba, linear attention, a norm after each expert, ungated experts, several streams, state between blocks, images.
 SAMPLE = ["jamba", "qwen3_next", "ergo", "nemotron_h", "deepseek_v4", "zaya", "qwen3_vl_moe"]
@@ -121,4 +121,4 @@ def test_a_model_that_expects_padding_on_the_left_gets_its_rows_as_they_came(fam
     assert batch["attention_mask"].sum() < 24, "Some columns must be such as the engine would leave out."
     expected = model(**batch).loss.item()
     assert sennit.parallelize(model, None).evaluate(batch).loss == pytest.approx(expected, rel=1e-5)
-    assert "padded on the right" in caplog.text and not is_swayed_by_padding(tiny_model("gpt_oss"))
+    assert "padded on the right" in caplog.text and ignores_padding(tiny_model("gpt_oss"))

@@ -17,8 +17,8 @@ from families import if_installed, ragged_batch, tiny_model
 from harness import on_ranks
 from installed_families import sample_config
 from parity import TOLERANCE, train_engine, train_reference
-from sennit.model.shrink import seeded_model, shrink
-from sennit.parallel.zero.update import LossScale
+from sennit.engine.update import LossScale
+from sennit.probe.shrink import seeded_model, shrink
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)

@@ -81,8 +81,8 @@ def from_the_same_gradients(options):
     engine = start(partial(tiny_model, "gpt_oss"), lean, **options)
     for step, batch in enumerate(awkward_batches()):
         engine.forward_backward(batch)
-        engine._step.storage.finish_sums()
-        for store in engine._step.storage.trainable:
+        engine._step.parallel.storage.finish_sums()
+        for store in engine._step.parallel.storage.trainable:
             store.weight.region.take(noise(store.weight.shape, step), store.gradient())
         engine.update()
     return engine.full_parameters()

@@ -91,8 +91,8 @@ def from_the_same_gradients(options, folder):
         if step:
             engine.load(folder)
         engine.forward_backward(awkward_batches()[step])
-        engine._step.storage.finish_sums()
-        for store in engine._step.storage.trainable:
+        engine._step.parallel.storage.finish_sums()
+        for store in engine._step.parallel.storage.trainable:
             store.weight.region.take(noise(store.weight.shape, step), store.gradient())
         engine.update()
         engine.save(folder)

@@ -150,7 +150,7 @@ def overflow_in_the_last_ranks_expert(options):
     before, scale = snapshot(), engine.loss_scale
     engine.forward_backward(batch)
     if dist.get_rank() == dist.get_world_size() - 1:
-        stores = engine._step.storage.trainable
+        stores = engine._step.parallel.storage.trainable
         next(store for store in stores if "experts" in store.weight.name).gradient().view(-1)[0] = torch.inf
     report = engine.update()
     unchanged = all(map(torch.equal, before, snapshot()))

@@ -186,11 +186,11 @@ def test_the_least_recomputation_that_fits_is_chosen():
 
 
 def test_muon_a_global_balance_and_dpo_take_longer():
-    def seconds(optimizer="adamw", objective="sft", **settings):
-        task, options = replace(task_for(2), objective=objective), Options(micro_batch=2, **settings)
+    def seconds(optimizer="adamw", reference_passes=0, **settings):
+        task, options = replace(task_for(2), reference_passes=reference_passes), Options(micro_batch=2, **settings)
         return estimate(Anatomy(opened(), task, options, torch.float32), task, options, optimizer).seconds
 
-    assert seconds() < seconds(balance="global") < seconds(objective="dpo") and seconds() < seconds("muon")
+    assert seconds() < seconds(balance="global") < seconds(reference_passes=1) and seconds() < seconds("muon")
 
 
 @pytest.mark.parametrize(("text", "tokens"), [("50M", 5e7), (" 1.5 b", 15e8), ("300,000", 3e5), ("2e9", 2e9)])

@@ -12,8 +12,8 @@ from harness import on_ranks
 from parity import SCHEDULES
 from sennit.core.groups import Groups
 from sennit.core.layout import Layout, divisors
-from sennit.model.blueprint import Blueprint
 from sennit.options import Options
+from sennit.parallel.blueprint import Blueprint
 from sennit.parallel.plan import Plans
 from sennit.plan.anatomy import Anatomy
 from sennit.plan.workload import Speeds, Workload
@@ -43,7 +43,7 @@ def records(weights):
 
 def engines_records(config, options):
     model = sennit.open_model(config)
-    weights = sennit.parallelize(model, reference.sgd(model), **options)._step.blueprint.weights
+    weights = sennit.parallelize(model, reference.sgd(model), **options).rank_state.weights
     # The records must also be true of the memory that the rank has.
     assert all(weight.master.shape == weight.region.shape for weight in weights if weight.held)
     return records(weights)

@@ -1,4 +1,4 @@
-"""Two rules of the source that import rules cannot state."""
+"""Rules of the source that import rules cannot state."""
 
 import ast
 from pathlib import Path

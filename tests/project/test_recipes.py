@@ -14,12 +14,12 @@ from runs import column
 from sennit.cli import app, main
 from sennit.data.options import DataOptions
 from sennit.files.quantized import format_of
-from sennit.model.building import build_model, stored_dtype
-from sennit.model.quantizing import packing_like
+from sennit.model.building.from_config import build_model, stored_dtype
+from sennit.model.quantizing import format_like
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
-from sennit.plan.search import USABLE, estimate
-from sennit.plan.workload import Speeds, Workload, parse_bytes
+from sennit.plan.search import estimate
+from sennit.plan.workload import USABLE, Speeds, Workload, parse_bytes
 from sennit.train.model import with_trainable_weights
 from sennit.train.settings import Job
 from shipped import write_release
@@ -43,11 +43,13 @@ def test_it_fits_what_it_names(recipe):
     job = Job(given["settings"], given["options"], given.get("data_options", DataOptions()))
     settings, options = job.settings, Options(**job.options.keywords("cuda"))
     config = release_config(settings.model)
-    packing, memory = format_of(config.to_dict(), settings.model), parse_bytes(settings.memory)
+    quant_format, memory = format_of(config.to_dict(), settings.model), parse_bytes(settings.memory)
     model = with_trainable_weights(build_model(deepcopy(config), False, {}), settings, train_vision=False)
     rows = settings.batch * options.rows_together
     task = Workload(settings.nproc, 8, memory, rows, settings.seq_len, "cuda", Speeds.usual("cuda", "bf16"))
-    anatomy = Anatomy(model, task, options, stored_dtype(config), packing and partial(packing_like, packing.like))
+    anatomy = Anatomy(
+        model, task, options, stored_dtype(config), quant_format and partial(format_like, quant_format.like)
+    )
     peak = sum(estimate(anatomy, task, options, settings.optimizer or "adamw").memory)
     print(f"{recipe.stem}: {peak / 2**30:.1f} GiB of {settings.memory}")
     assert memory / 4 < peak <= USABLE * memory

@@ -47,7 +47,7 @@ def step_with(plant):
 
 def sums(output, step, swapped):
     """gloo runs both at once, so their order does not matter to it."""
-    groups = [step.groups.along("dp").handle, step.world.everyone.handle]
+    groups = [step.parallel.groups.along("dp").handle, step.world.everyone.handle]
     ordered = groups[::-1] if swapped and dist.get_rank() else groups
     for work in [dist.all_reduce(output.new_ones(3), group=group, async_op=True) for group in ordered]:
         work.wait()
@@ -61,7 +61,9 @@ def sends_first(output, step):
 
 PLANTS = {
     "host tensor": lambda output, _: output * torch.ones(output.shape[-1]),
-    "host tensor in a collective": lambda output, step: output * step.groups.along("dp").all_reduce(torch.ones(())),
+    "host tensor in a collective": lambda output, step: (
+        output * step.parallel.groups.along("dp").all_reduce(torch.ones(()))
+    ),
     "same order": lambda output, step: sums(output, step, swapped=False),
     "swapped collectives": lambda output, step: sums(output, step, swapped=True),
     "both send first": sends_first,

@@ -10,11 +10,11 @@ import sennit
 from families import ragged_batch
 from installed_families import moe_families, sample_config
 from sennit.model.lora import add_lora
-from sennit.model.shrink import seeded_model, shrink
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
 from sennit.plan.search import best_layouts
 from sennit.plan.workload import Speeds, Workload
+from sennit.probe.shrink import seeded_model, shrink
 
 pytestmark = pytest.mark.slow
 

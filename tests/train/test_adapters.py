@@ -17,8 +17,8 @@ from image_cases import multimodal_model
 from runs import assert_same_run, column, command, weights
 from sennit.cli import main
 from sennit.model.lora import add_lora
-from sennit.model.lora_targets import choose_targets
-from sennit.model.shrink import seeded_model
+from sennit.model.lora.targets import choose_targets
+from sennit.probe.shrink import seeded_model
 from sennit.train.resume import identify
 from shipped import small_config
 

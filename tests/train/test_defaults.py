@@ -19,11 +19,13 @@ from families import if_installed, tiny_model
 from installed_families import sample_config
 from runs import assert_same_run, column, weights
 from sennit.cli import main
+from sennit.data.options import DataOptions
 from sennit.engine.step import Step
 from sennit.errors import OptionError
-from sennit.model.shrink import seeded_model, shrink
+from sennit.probe.shrink import seeded_model, shrink
 from sennit.train.defaults import require_busy_ranks
-from sennit.train.settings import DataOptions, Job, Settings, TrainOptions
+from sennit.train.objectives import objective_of
+from sennit.train.settings import Job, Settings, TrainOptions
 
 SMALL = {"vocab_size": len(BYTES), "eos_token_id": BYTES.eos_token_id, "max_position_embeddings": 4096}
 PAIRS = [{"prompt": f"Q{n}", "chosen": "Aye", "rejected": "No" * n} for n in range(1, 7)]
@@ -103,7 +105,8 @@ def test_each_method_has_its_rate(tmp_path, flags, rate):
 
 def test_a_default_batch_that_leaves_ranks_idle_names_the_one_that_fills_them(capsys):
     def check(ranks, **options):
-        require_busy_ranks(Job(Settings("m", "d", out="o"), TrainOptions(**options), DataOptions()), ranks)
+        job = Job(Settings("m", "d", out="o"), TrainOptions(**options), DataOptions())
+        require_busy_ranks(job, objective_of(job), ranks)
 
     check(8)
     check(16, tp=2)

@@ -17,11 +17,11 @@ from families import BALANCED, ragged_batch, tiny_config, tiny_model
 from harness import on_ranks
 from own_models import OwnModel
 from sennit.cli import main
-from sennit.objective.balance import ZLoss
 from sennit.options import Options
-from sennit.parallel.expert import dispatch
+from sennit.parallel.expert.dispatchers.exchange import Exchange
 from sennit.parallel.zero.apply import Storage
 from sennit.parallel.zero.stores import LocalStore
+from sennit.routing.terms import ZLoss
 from sennit.verification import alone, check
 from sennit.verification.compare import Trial, run_trial
 from sennit.verification.verdict import Row
@@ -62,17 +62,15 @@ def double_expert_gradients():
 
 
 def lose_the_routers_gradient():
-    out = dispatch.Dispatcher.dispatch
+    out = Exchange.dispatch
     return mock.patch.object(
-        dispatch.Dispatcher, "dispatch", lambda trip, hidden, shares, **more: out(trip, hidden, shares.detach(), **more)
+        Exchange, "dispatch", lambda trip, hidden, shares, **more: out(trip, hidden, shares.detach(), **more)
     )
 
 
 def lose_the_other_ranks_experts():
-    back = dispatch.Dispatcher.combine
-    return mock.patch.object(
-        dispatch.Dispatcher, "combine", lambda trip, rows: back(trip, rows * (trip.group.index == 0))
-    )
+    back = Exchange.combine
+    return mock.patch.object(Exchange, "combine", lambda trip, rows: back(trip, rows * (trip.group.index == 0)))
 
 
 def untie():

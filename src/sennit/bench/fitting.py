@@ -49,14 +49,15 @@ def check_fit(
 
 def _stock_bytes(model: Any, anatomy: Anatomy, length: int, rows: int, recompute: bool) -> float:
     """It errs on the high side: all gradients and all activations are taken to exist at once."""
-    size, tokens = anatomy.dtype.itemsize, rows * length
+    size = anatomy.dtype.itemsize
+    tokens = rows * length
     # What trains has a gradient, a place in DDP's buckets, and two moments.
     state = sum(each.numel() * size * (5 if each.requires_grad else 1) for each in model.parameters())
 
     def kept_by(block: ModelPiece) -> float:
         kept = rows * (block.kept.whole + block.kept.split + block.kept.mixed)
         if experts := block.experts:
-            # A copy of the token for each choice, and what each product and the activation give for it.
+            # A copy of the token for each choice, and what each matmul and the activation give for it.
             kept += tokens * experts.choices * (3 * experts.hidden + 2 * experts.first) * size
         # peft adds an adapter to its whole stack of experts, and keeps the sum for backward.
         return kept + sum(w.shape.numel() * size for w in block.weights if len(w.shape) == 3 and not w.trainable)

@@ -13,9 +13,9 @@ from sennit.bench.settings import BenchSettings
 from sennit.core.memory import peak_memory
 from sennit.core.world import World
 from sennit.files.opening import read_config
-from sennit.model.building import with_overrides
-from sennit.model.flops import tflops_per_rank
-from sennit.model.shrink import with_first_layers
+from sennit.model.building.from_config import with_overrides
+from sennit.plan.flops import tflops_per_rank
+from sennit.probe.shrink import with_first_layers
 from sennit.train.settings import parse_overrides
 
 WARM_UP_STEPS = 2
@@ -54,7 +54,8 @@ def time_steps(step: Callable[[Batch], object], settings: BenchSettings, vocabul
     """The seconds of each step after the warm-up. `step` returns once the device has finished."""
     seconds = []
     for number in range(WARM_UP_STEPS + settings.steps):
-        batch, started = random_batch(settings, vocabulary, number), time.perf_counter()
+        batch = random_batch(settings, vocabulary, number)
+        started = time.perf_counter()
         step(batch)
         seconds.append(time.perf_counter() - started)
     return seconds[WARM_UP_STEPS:]

@@ -14,11 +14,11 @@ from sennit.core.layout import Layout
 from sennit.core.phases import WAIT
 from sennit.engine import parallelize
 from sennit.files.opening import open_model
-from sennit.model.building import stored_dtype
-from sennit.model.flops import FlopCounter
+from sennit.model.building.from_config import stored_dtype
+from sennit.model.building.origin import find_origins
 from sennit.model.lora import add_lora
-from sennit.model.origin import find_origins
 from sennit.options import Options
+from sennit.plan.flops import FlopCounter
 from sennit.train.model import require_trainable
 from sennit.train.settings import TrainOptions
 
@@ -27,13 +27,14 @@ class _RandomFiles:
     """The seed's values, in the type that the model's files have. A frozen weight's memory depends on that type."""
 
     def __init__(self, model: torch.nn.Module, origin: Any) -> None:
-        self._names, self._dtype = {name for name, _ in model.named_parameters()}, origin.usual_dtype
+        self._names = {name for name, _ in model.named_parameters()}
+        self._dtype = origin.usual_dtype
         self.read = origin.source(next(iter(self._names))).read
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
 
-    def packing(self, name: str) -> None:
+    def quant_format(self, name: str) -> None:
         """They are plain."""
 
     def dtype(self, name: str) -> torch.dtype:
@@ -58,13 +59,16 @@ def measure_sennit(settings: BenchSettings, asked: TrainOptions) -> Result:
     with world.together():
         config = config_of(settings)
         model = open_with_random_weights(settings)
-        name, parameters = type(model).__name__, sum(parameter.numel() for parameter in model.parameters())
+        name = type(model).__name__
+        parameters = sum(parameter.numel() for parameter in model.parameters())
         vocabulary = model.get_input_embeddings().weight.shape[0]
         model = add_lora(model, settings.lora_rank) if settings.lora_rank else model
         stock_plan = check_fit(model, stored_dtype(config), settings, options, world) if world.rank == 0 else None
     stock_micro_batch, stock_note = world.gather_objects(stock_plan)[0]
 
-    counter, reports, waits = FlopCounter(model), [], []
+    counter = FlopCounter(model)
+    reports = []
+    waits = []
     engine = parallelize(model, adamw(model), **asdict(options))
 
     def step(batch: Batch) -> None:

@@ -22,7 +22,8 @@ from sennit.train.run import under_torchrun
 from sennit.train.settings import TrainOptions
 
 # By name, because only the ranks need transformers.
-SENNIT, STOCK = "sennit.bench.ours:measure_sennit", "sennit.bench.stock:measure_stock"
+SENNIT = "sennit.bench.ours:measure_sennit"
+STOCK = "sennit.bench.stock:measure_stock"
 KERNELS = "sennit.bench.kernel_table:try_kernels"
 GROUP_TIMEOUT = timedelta(minutes=30)
 

@@ -10,7 +10,7 @@ from sennit.bench.job import Batch, adamw, config_of, join, summarise, time_step
 from sennit.bench.result import Measurement, Result
 from sennit.bench.settings import BenchSettings
 from sennit.core.weights import DTYPES
-from sennit.model.building import build_model
+from sennit.model.building.from_config import build_model
 from sennit.model.lora import add_lora
 from sennit.train.settings import TrainOptions
 

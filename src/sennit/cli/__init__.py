@@ -26,7 +26,9 @@ from sennit.core.paths import local_path
 from sennit.errors import OptionError, SennitError
 from sennit.options import nearest_name
 
-FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+FAILED = 1
+MISUSED = 2
+INTERRUPTED = 130
 
 app = App(
     name="sennit",

@@ -107,11 +107,10 @@ def plan(
     by_device: Literal["bf16", "fp32"] = "bf16" if device == "cuda" else "fp32"
     options = Options(precision=by_device if precision == "auto" else precision, micro_batch=micro_batch)
     options = replace(options, quantize=quantize, offload=tuple(kind for kind in offload or () if kind != "none"))
-    options = replace(options, balance=balance, rows_together=2 if objective == "dpo" else 1)
+    options = replace(options, balance=balance)
     given = {"tflops": tflops, "link": link, "network": network}
     speeds = replace(Speeds.usual(device, options.precision), **{k: v for k, v in given.items() if v is not None})
-    rows = (batch or DEFAULT_BATCH) * options.rows_together
-    task = Workload(ranks, ranks_per_host, parse_bytes(memory), rows, LENGTH, device, speeds, objective=objective)
+    task = Workload(ranks, ranks_per_host, parse_bytes(memory), batch or DEFAULT_BATCH, LENGTH, device, speeds)
     task = replace(task, fills_ranks=batch is None)
     task = replace(task, host_memory=parse_bytes(host_memory, "host_memory") if host_memory else None)
     overrides = parse_overrides(override)
@@ -120,25 +119,31 @@ def plan(
     from sennit.files.adapters import AdapterFolder
     from sennit.files.opening import read_config
     from sennit.files.quantized import format_of
-    from sennit.model.building import build_model, stored_dtype, with_overrides
-    from sennit.model.lora import add_lora, import_peft
-    from sennit.model.quantizing import packing_like
+    from sennit.model.building.from_config import build_model, stored_dtype, with_overrides
+    from sennit.model.lora import add_lora
+    from sennit.model.lora.wrapping import import_peft
+    from sennit.model.quantizing import format_like
     from sennit.model.towers import find_towers
     from sennit.plan.anatomy import Anatomy
     from sennit.plan.listing import as_text, describe, layout_flags
     from sennit.plan.search import Estimate, Saving, best_layouts, savings
     from sennit.train.model import require_trainable
+    from sennit.train.objectives import OBJECTIVES
 
+    kind = OBJECTIVES[objective]
+    options = replace(options, rows_together=kind.rows_per_example)
+    task = replace(task, batch=task.batch * kind.rows_per_example)
+    task = replace(task, reference_passes=kind.reference_passes, recomputes_logits=kind.recomputes_logits)
     config = read_config(model, trust_remote_code, {"revision": revision})
-    packing = None
+    quant_format = None
     try:
-        packing = format_of(config.to_dict(), model)
+        quant_format = format_of(config.to_dict(), model)
     except ModelError as error:
         print(f"{error} This plan is for a 16-bit copy.", file=sys.stderr)
     config = with_overrides(config, overrides)
     longest = getattr(config.get_text_config(), "max_position_embeddings", None) or LENGTH
     task = replace(task, seq_len=seq_len or min(LENGTH, longest))
-    shipped = partial(packing_like, packing.like) if packing else None
+    shipped = partial(format_like, quant_format.like) if quant_format else None
     is_adapter = bool(AdapterFolder.at(model))
 
     def best(lora_rank: int | None, options: Options, ways: list[Saving], count: int) -> list[Estimate]:

@@ -51,7 +51,8 @@ def gather_from(peers: Peers, part: Tensor, dim: int, lengths: list[int]) -> Ten
 
 
 def all_to_all(peers: Peers, rows: Tensor, sending: list[int], receiving: list[int]) -> Tensor:
-    there, back = (sending, receiving), (receiving, sending)
+    there = (sending, receiving)
+    back = (receiving, sending)
     return _Mapping.apply(rows, lambda each: peers.all_to_all(each, *there), lambda each: peers.all_to_all(each, *back))
 
 

@@ -10,7 +10,9 @@ class Groups:
     """With a `world`, asking for a group the first time is a collective. Without, groups have sizes but cannot talk."""
 
     def __init__(self, layout: Layout, rank: int, world: World | None = None) -> None:
-        self.layout, self.rank, self._world = layout, rank, world
+        self.layout = layout
+        self.rank = rank
+        self._world = world
         self._made: dict[object, Group] = {}
 
     def along(self, axis: str, ep: int | None = None) -> Group:

@@ -16,7 +16,8 @@ from sennit.core.launch import abort_rank, name_ranks
 from sennit.core.progress import file_progress
 from sennit.errors import RankError
 
-VERDICT, FILE_PROGRESS = "verdict", "file progress"
+VERDICT = "verdict"
+FILE_PROGRESS = "file progress"
 ROLL_CALL_BEATS = 4
 # gloo has no exception type of its own.
 LOST_CONNECTION = ("gloo/transport", "Connection closed by peer", "Connection reset by peer")
@@ -29,7 +30,8 @@ class Heartbeat:
     """
 
     def __init__(self, rank_timeout: float, step_timeout: float) -> None:
-        self._rank_timeout, self._step_timeout = rank_timeout, step_timeout
+        self._rank_timeout = rank_timeout
+        self._step_timeout = step_timeout
         self._interval = min(1.0, rank_timeout / 10, step_timeout / 10)
         self._done = threading.Event()
         self._since_progress: float | None = None
@@ -45,7 +47,8 @@ class Heartbeat:
         if not dist.is_initialized() or dist.get_world_size() == 1:
             yield
             return
-        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._rank = dist.get_rank()
+        self._size = dist.get_world_size()
         group: Any = dist.group.WORLD
         # A connection of its own, because the main thread holds the group's while it waits for a key.
         self._store = dist.PrefixStore("heartbeat", group.get_group_store().clone())
@@ -66,14 +69,17 @@ class Heartbeat:
 
     def _beat(self) -> None:
         following = (self._rank + 1) % self._size
-        count, heard, silence = 0, None, 0.0
+        count = 0
+        heard = None
+        silence = 0.0
         # If the store fails, `_watch_store` reports it.
         with suppress(dist.DistError):
             while not self._done.wait(self._interval if count else 0):
                 count += 1
                 self._store.set(str(self._rank), json.dumps([count, _where_main_thread_is()]))
                 latest = self._hear(following)
-                heard, silence = latest, silence + self._interval if latest == heard else 0.0
+                silence = silence + self._interval if latest == heard else 0.0
+                heard = latest
                 self._since_store = 0.0
                 if self._store.check([VERDICT]):
                     self._end(self._store.get(VERDICT).decode())
@@ -93,7 +99,8 @@ class Heartbeat:
         """Whether any rank has made some since the last beat."""
         if mine := file_progress.is_set():
             file_progress.clear()
-        before, self._file_progress_seen = self._file_progress_seen, self._store.add(FILE_PROGRESS, int(mine))
+        before = self._file_progress_seen
+        self._file_progress_seen = self._store.add(FILE_PROGRESS, int(mine))
         return self._file_progress_seen != before
 
     def _watch_store(self) -> None:

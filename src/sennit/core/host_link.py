@@ -26,8 +26,11 @@ class Copy(NamedTuple):
 
 class HostLink:
     def __init__(self, device: torch.device) -> None:
-        self.device, self._api, self._pins = device, torch.get_device_module(device), device.type == "cuda"
-        self._up, self._down = self._api.Stream(), self._api.Stream()
+        self.device = device
+        self._api = torch.get_device_module(device)
+        self._pins = device.type == "cuda"
+        self._up = self._api.Stream()
+        self._down = self._api.Stream()
         self._adder = ThreadPoolExecutor(1)
         self._sums: deque[tuple[Future[None], int]] = deque()
 
@@ -35,7 +38,8 @@ class HostLink:
         """Pinned memory of just this size. The caching allocator would round a layer's experts up to a power of two."""
         if not self._pins or shape.numel() * dtype.itemsize < LARGE_BYTES:
             return self._buffer(shape, dtype)
-        tensor, runtime = torch.empty(shape, dtype=dtype, device="cpu"), torch.cuda.cudart()
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
         weakref.finalize(tensor.untyped_storage(), runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
         return tensor

@@ -23,8 +23,10 @@ class Randomness:
 
     def __init__(self, seed: int, device: torch.device, share: int = 0) -> None:
         """`share` is which share of each row's tokens this rank has."""
-        self.seed, self.rounds = seed, 0
-        self._device, self._share = device, share
+        self.seed = seed
+        self.rounds = 0
+        self._device = device
+        self._share = share
 
     def of(self, *place: int) -> AbstractContextManager[None]:
         return seeded(zlib.crc32(repr((self.seed, self.rounds, place)).encode(), self._share), self._device)

@@ -37,7 +37,8 @@ class Stopwatch:
         global _running
         outer_phase = self._marks[-1][0] if self._marks else None
         self._marks.append((phase, self._now()))
-        outer_stopwatch, _running = _running, self
+        outer_stopwatch = _running
+        _running = self
         try:
             yield
         finally:
@@ -50,7 +51,8 @@ class Stopwatch:
         if self._is_waiting:
             yield
             return
-        self._is_waiting, start = True, self._now()
+        self._is_waiting = True
+        start = self._now()
         try:
             yield
         finally:
@@ -59,7 +61,10 @@ class Stopwatch:
 
     def take(self) -> dict[str, float]:
         """The seconds of each phase since the last call and, as "wait", how many of them went to waiting for peers."""
-        marks, waits, self._marks, self._waits = self._marks, self._waits, [], []
+        marks = self._marks
+        waits = self._waits
+        self._marks = []
+        self._waits = []
         if self._on_gpu and marks:
             # Every wait lies inside a phase, so it has ended by then too.
             marks[-1][1].synchronize()

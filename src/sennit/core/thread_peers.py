@@ -15,7 +15,8 @@ Result = TypeVar("Result")
 
 
 def run_on_threads(run_rank: Callable[[Peers], Result], ranks: int) -> list[Result]:
-    barrier, table = threading.Barrier(ranks, timeout=600), [None] * ranks
+    barrier = threading.Barrier(ranks, timeout=600)
+    table = [None] * ranks
 
     def run_thread(index: int) -> Result:
         try:

@@ -25,9 +25,12 @@ from torch.utils._pytree import (
 
 __all__ = ["tree_flatten", "tree_flatten_with_path", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
-BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
-foreach_div_, foreach_norm = torch._foreach_div_, torch._foreach_norm
-without_subclass_overrides, view_without_alias = torch._C.DisableTorchFunctionSubclass, torch.ops.aten._unsafe_view
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Dropout = nn.modules.dropout._DropoutNd
+foreach_div_ = torch._foreach_div_
+foreach_norm = torch._foreach_norm
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+view_without_alias = torch.ops.aten._unsafe_view
 
 
 def wrapper_subclass(kind: Any, like: Tensor, device: torch.device) -> Tensor:

@@ -165,7 +165,8 @@ def _new_host_group() -> Group:
 def _choose_device() -> torch.device:
     if not World.expects_gpus():
         return HOST
-    index, present = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    present = torch.cuda.device_count()
     # A scheduler that shows each rank one GPU numbers them all 0.
     if present == 1 and "CUDA_VISIBLE_DEVICES" in os.environ:
         index = 0

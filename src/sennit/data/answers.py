@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from sennit.data.columns import Chat
 from sennit.data.control_tokens import GUARD, special_tokens
 from sennit.data.dropped import END_OF_THINK, ESSENTIAL, THINK, dropped_from, has_all
-from sennit.data.guarding import Guard
+from sennit.data.escaping import Escaper
 from sennit.data.image_parts import PLACE
 from sennit.data.messages import REASONING, Message, has_weight, is_answer
 from sennit.data.notes import Notes
@@ -23,7 +23,8 @@ from sennit.errors import DataError
 MARK = "SennitMark7f3a"
 PIECES = re.compile(r"<[^<>\s]*>|\w+|.", re.DOTALL)
 """Two texts are compared piece by piece, so that they never part inside a tag or a word."""
-MANY_ANSWERS, MOST_COUNTED = 8, 2**21
+MANY_ANSWERS = 8
+MOST_COUNTED = 2**21
 
 
 class Document(NamedTuple):
@@ -51,12 +52,14 @@ class Labeller:
 
         peft generates with the base model's settings. So for an adapter each document ends in one of `base_stops`.
         """
-        self._tokenizer, self._notes, self._end = tokenizer, notes, tokenizer.eos_token
+        self._tokenizer = tokenizer
+        self._notes = notes
+        self._end = tokenizer.eos_token
         self._known_stops = {*stop_tokens, self._end} - {None}
         self._longest = longest
         self._base_stops = tuple(base_stops)
         self._templates: dict[str, ChatTemplate] = {}
-        self._guards: dict[ChatTemplate | None, Guard] = {}
+        self._escapers: dict[ChatTemplate | None, Escaper] = {}
         self.stops: set[str] = set()
         """The tokens that have ended an answer."""
         self.lost = 0
@@ -66,8 +69,8 @@ class Labeller:
         """None if there is no answer, and one for each answer if the template rewrites earlier ones."""
         given = chat = replace(chat, messages=list(map(self._without_own_stop, chat.messages)))
         is_templated = bool(self._tokenizer.chat_template) and not (chat.is_plain or chat.is_rendered)
-        if self._notes.is_current and not chat.is_rendered:
-            chat = self._guard(chat).guarded(chat)
+        if not chat.is_rendered:
+            chat = self._escaper(chat).guarded(chat)
         documents = self._rendered(chat) if is_templated else [self._joined(chat)]
         if chat != given and any(ascii(GUARD).strip("'") in each.text for each in documents):
             self._notes.add("rows skipped with a control token's name where the chat template escapes its text")
@@ -75,11 +78,11 @@ class Labeller:
         self._notes.add("rows with a control token's name, which stays text", any(GUARD in d.text for d in documents))
         return list(map(self._with_base_stop, documents))
 
-    def _guard(self, chat: Chat) -> Guard:
+    def _escaper(self, chat: Chat) -> Escaper:
         template = self._template(chat) if self._tokenizer.chat_template else None
-        if template not in self._guards:
-            self._guards[template] = Guard(self._tokenizer, template)
-        return self._guards[template]
+        if template not in self._escapers:
+            self._escapers[template] = Escaper(self._tokenizer, template)
+        return self._escapers[template]
 
     def _with_base_stop(self, document: Document) -> Document:
         *earlier, (start, end) = document.spans
@@ -89,12 +92,16 @@ class Labeller:
         return document._replace(text=text, spans=[*earlier, (start, len(text))])
 
     def _rendered(self, chat: Chat) -> list[Document]:
-        notes, messages = self._notes, chat.messages
+        notes = self._notes
+        messages = chat.messages
         places = [place for place, message in enumerate(messages) if is_answer(message) and has_weight(message)]
         if not (places := [place for place in places if place >= max(1, chat.first_answer)]):
             notes.add("rows skipped that have no answer")
             return []
-        documents, dropped, remarks, checked = list[Document](), list[str](), list[str](), 0
+        documents: list[Document] = []
+        dropped: list[str] = []
+        remarks: list[str] = []
+        checked = 0
         try:
             template = self._template(chat)
             formed = list(map(template.in_its_form, messages))
@@ -103,7 +110,7 @@ class Labeller:
                 answer = self._answer(template, chat, formed[: place + 1], remarks)
                 prompt = answer.text[: answer.start]
                 # Each answer renders all that came before it, which is wasted on those that will be cut.
-                may_stop = notes.is_current and len(places) - number > MANY_ANSWERS and documents
+                may_stop = len(places) - number > MANY_ANSWERS and documents
                 if may_stop and len(prompt) > fitting_characters and messages[place - 1]["role"] == "user":
                     if self._count(prompt) >= self._longest:
                         self.lost += sum(self._count(messages[each]["content"]) + 1 for each in places[number:])
@@ -123,7 +130,7 @@ class Labeller:
             raise
         except Exception as error:  # A template can raise anything.
             raise _refusal(chat, error) from None
-        if (essential := [part for part in dropped if part in ESSENTIAL]) and not notes.lenient:
+        if essential := [part for part in dropped if part in ESSENTIAL]:
             notes.add(f"rows skipped whose {essential[0]} the chat template leaves out (see --chat-template)")
             return []
         notes.add_each([*(f"rows whose {part} the chat template leaves out" for part in dropped), *remarks])
@@ -172,16 +179,19 @@ class Labeller:
 
     def _answer(self, template: ChatTemplate, chat: Chat, formed: list[Message], remarks: list[str]) -> Answer:
         """The last of `formed`, after its prompt."""
-        place, variables = len(formed) - 1, chat.variables
+        place = len(formed) - 1
+        variables = chat.variables
         message = chat.messages[place]
-        prompt, rendered = template.render(formed[:-1], variables, True), template.render(formed, variables, False)
+        prompt = template.render(formed[:-1], variables, True)
+        rendered = template.render(formed, variables, False)
         if not rendered.startswith(prompt) and not {"enable_thinking", "thinking"} & variables.keys():
             # The prompt may be that of the other mode of a model that can answer with or without reasoning.
             thinks = REASONING[0] in message or END_OF_THINK in message["content"]
             mode = variables | {"enable_thinking": thinks, "thinking": thinks}
             in_mode = template.render(formed[:-1], mode, True), template.render(formed, mode, False)
             if in_mode[1].startswith(in_mode[0]):
-                (prompt, rendered), variables = in_mode, mode
+                (prompt, rendered) = in_mode
+                variables = mode
                 remarks.append(f"rows learned as the template asks for them with enable_thinking={thinks}")
         text = rendered if rendered.startswith(prompt) else prompt + _own_text(template, chat, place)
         if prompt.rstrip().endswith(THINK) and END_OF_THINK not in text[len(prompt) :]:
@@ -199,7 +209,8 @@ class Labeller:
         self, template: ChatTemplate, text: str, start: int, calls_tool: bool, remarks: list[str]
     ) -> tuple[str, tuple[int, int]]:
         """The text with a token that stops generation, and that token's place."""
-        opener, text = template.opener(calls_tool), text.removesuffix(template.epilogue)
+        opener = template.opener(calls_tool)
+        text = text.removesuffix(template.epilogue)
         if not (closing := template.closing_tokens(text, start) if opener is None else []):
             ending = opener or self._end or ""
             text = text[:start] + text[start:].rstrip() + ending

@@ -23,7 +23,7 @@ from sennit.data.control_tokens import ControlTokens, special_tokens
 from sennit.data.corpus import BOUNDS, RECORD, TOKENS, Corpus, sealed, shuffled
 from sennit.data.images import FoundImages, ImageWriter, Processor
 from sennit.data.lengths import choose_length
-from sennit.data.notes import Notes, Rules, listed
+from sennit.data.notes import Notes, listed
 from sennit.data.opening import Dataset
 from sennit.data.options import DataOptions
 from sennit.data.packing import Packer, PairPacker
@@ -47,7 +47,6 @@ class Target:
     separates_documents: bool
     stop_ids: tuple[int, ...] = ()
     """Where the model's generation stops now."""
-    rules: Rules = Rules.CURRENT
     open_processor: Callable[[str], Processor] | None = field(default=None, repr=False)
     """Gets the first row that has an image."""
     processor: Processor | None = field(default=None, repr=False)
@@ -133,18 +132,22 @@ def _as_rendered(chat: Chat) -> Chat:
 
 
 def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) -> None:
-    tokenizer, notes, seen = target.tokenizer, Notes(target.rules), Counter[str]()
-    base_stops = target.names_of(target.base_stop_ids or ()) if notes.is_current else []
+    tokenizer = target.tokenizer
+    notes = Notes()
+    seen = Counter[str]()
+    base_stops = target.names_of(target.base_stop_ids or ())
     labeller = Labeller(tokenizer, target.names_of(target.stop_ids), notes, target.longest, base_stops)
-    encoder, controls = Encoder(tokenizer, target.vocabulary), ControlTokens(special_tokens(tokenizer)).pattern
-    images, total = target.processor and ImageWriter(folder, target.processor), 0
+    encoder = Encoder(tokenizer, target.vocabulary)
+    controls = ControlTokens(special_tokens(tokenizer)).pattern
+    images = target.processor and ImageWriter(folder, target.processor)
+    total = 0
     if options.held_out:
-        examples = itertools.takewhile(lambda each: not getattr(each, "is_file", False), data.read(Notes(target.rules)))
+        examples = itertools.takewhile(lambda each: not getattr(each, "is_file", False), data.read(Notes()))
         total = sum(1 for _ in examples)
     held_out = _held_out_count(options.held_out, total, "rows", data.name) if total else 0
 
     def part(is_held_out: bool) -> Iterator[Text | Document]:
-        for place, example in enumerate(data.read(Notes(target.rules) if is_held_out else notes)):
+        for place, example in enumerate(data.read(Notes() if is_held_out else notes)):
             # The run's seed has no say, so that runs with different seeds are measured on the same rows.
             if (held_out > 0 and shuffled(place, total, "held out") < held_out) != is_held_out:
                 continue
@@ -166,15 +169,17 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
                 yield example
 
     with (folder / TOKENS).open("wb") as tokens, (folder / BOUNDS).open("wb") as bounds:
-        is_paired = options.objective == "dpo"
-        documents, seq_len = encoder.encode(part(False)), target.seq_len or target.fills_to
+        is_paired = options.reads_pairs
+        documents = encoder.encode(part(False))
+        seq_len = target.seq_len or target.fills_to
         if seq_len is None:
             seq_len, documents = choose_length(documents, target.context)
         packer = (PairPacker if is_paired else Packer)(
             tokens, bounds, seq_len, target.longest, options.packing, target.separates_documents, notes
         )
         packer.add_all(documents, images.add if images else None)
-        sequences, learned = packer.sequences, packer.learned
+        sequences = packer.sequences
+        learned = packer.learned
         if held_out:
             packer.add_all(encoder.encode(part(True)), images.add if images else None)
         for file in (tokens, bounds):
@@ -195,7 +200,6 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
         "rows": seen.total(),
         "is_text_files": bool(seen["files"]),
         "has_chats": bool(seen["chats"]),
-        "has_own_special_tokens": encoder.met_own_special_tokens,
         "lengths": {"shortest": int(lengths[0]), "median": int(median), "longest": int(lengths[-1])},
         "tokens": packer.tokens,
         "labels": packer.learned,

@@ -11,7 +11,7 @@ from typing import Any
 from sennit.data.image_parts import Source, take_images
 from sennit.data.marks import take_row_mark, with_turn_mark
 from sennit.data.messages import Message, read_messages
-from sennit.data.notes import Notes, Rules
+from sennit.data.notes import Notes
 from sennit.data.options import DataOptions
 from sennit.data.values import as_text, check_limits, decoded, is_empty, plain
 from sennit.errors import DataError
@@ -58,7 +58,7 @@ class Chat:
     """Of a preference pair: the same prompt with the worse answer."""
 
 
-def fitting_columns(names: Iterable[str], options: DataOptions, rules: Rules = Rules.CURRENT) -> list[Columns]:
+def fitting_columns(names: Iterable[str], options: DataOptions) -> list[Columns]:
     present = set(map(plain, names))
 
     def fitting(*kinds: Columns) -> list[Columns]:
@@ -66,11 +66,10 @@ def fitting_columns(names: Iterable[str], options: DataOptions, rules: Rules = R
         return [kind for kind in plain_kinds if present >= set(kind.values())]
 
     pair = {"prompt": options.prompt_column or "prompt", "completion": options.completion_column or "completion"}
-    if options.objective == "dpo":
+    if options.reads_pairs:
         if options.prompt_column:
             return fitting(PREFERENCE | {"prompt": options.prompt_column})
-        prompts = PROMPT_NAMES if rules is Rules.CURRENT else PROMPT_NAMES[:1]
-        return fitting(*(PREFERENCE | {"prompt": name} for name in prompts), PREFERENCE)[:1]
+        return fitting(*(PREFERENCE | {"prompt": name} for name in PROMPT_NAMES), PREFERENCE)[:1]
     if options.text_column:
         return fitting({"text": options.text_column})
     if options.messages_column:
@@ -79,15 +78,15 @@ def fitting_columns(names: Iterable[str], options: DataOptions, rules: Rules = R
         return fitting(pair)
     usual = fitting({"text": "text"}, pair, {"messages": "messages"}, {"messages": "conversations"})
     # The original Alpaca also has each row as one text, in a format of its own.
-    yields_to_alpaca = not usual or (usual == [{"text": "text"}] and rules is not Rules.OF_DB1F3CF)
+    yields_to_alpaca = not usual or usual == [{"text": "text"}]
     return (yields_to_alpaca and fitting(ALPACA)) or usual
 
 
-def choose_columns(names: list[str], options: DataOptions, where: str, rules: Rules = Rules.CURRENT) -> Columns:
-    fitting = fitting_columns(names, options, rules)
+def choose_columns(names: list[str], options: DataOptions, where: str) -> Columns:
+    fitting = fitting_columns(names, options)
     if len(fitting) == 1:
         return fitting[0]
-    if options.objective == "dpo":
+    if options.reads_pairs:
         prompt = options.prompt_column or "any prompt"
         raise DataError(f"{where} has the columns {str(names)[:200]}. DPO needs chosen, rejected and {prompt}.")
     if not fitting and {*map(plain, names)} >= PREFERENCE.keys() and not options.named_columns:
@@ -118,7 +117,7 @@ def example_of(row: Mapping[str, Any], columns: Columns, where: str, notes: Note
         is_blank = len(empty) == len(values) and not unused
         notes.add("empty rows skipped" if is_blank else f"rows skipped whose {empty[0]!r} is empty")
         return None
-    if notes.is_current and (mark := take_row_mark(unused, where, is_chat="text" not in values)):
+    if mark := take_row_mark(unused, where, is_chat="text" not in values):
         notes.add(f"rows skipped whose {mark!r} marks them as bad or not for training")
         return None
     places = {part: f"{where}, column {name!r}" for part, name in columns.items()}
@@ -130,12 +129,13 @@ def example_of(row: Mapping[str, Any], columns: Columns, where: str, notes: Note
         messages, first = _messages(values, places, notes)
         if messages[0]["role"] != "system" and (system := take("system")) is not None:
             system = as_text(system, f"{where}, column 'system'")
-            messages, first = [{"role": "system", "content": system}, *messages], first + 1
-        variables = _variables(given, where, notes) if (given := take("chat_template_kwargs")) else {}
+            messages = [{"role": "system", "content": system}, *messages]
+            first = first + 1
+        variables = _variables(given, where) if (given := take("chat_template_kwargs")) else {}
         if tools := decoded(take("tools"), f"{where}, column 'tools'"):
             variables["tools"] = [decoded(tool, where) for tool in tools] if isinstance(tools, list) else [tools]
         is_pair = "prompt" in values and len(messages) == 2 and not any(map(_holds_messages, values.values()))
-        images = take_images(messages, None if notes.lenient else take("images") or take("image"), where)
+        images = take_images(messages, take("images") or take("image"), where)
         example = Chat(where, messages, first, variables, "\n\n" * (columns == ALPACA) if is_pair else None, images)
     notes.add_each(f"rows with the unused column {key[:40]!r}" for key in unused)
     return example
@@ -145,7 +145,8 @@ def _pair(
     values: dict[str, Any], places: dict[str, str], others: dict[str, Any], where: str, notes: Notes
 ) -> Chat | None:
     """In any of TRL's forms: strings or messages, with the prompt apart or at the start of both answers."""
-    prompt, answers = values.get("prompt"), [values[part] for part in PREFERENCE]
+    prompt = values.get("prompt")
+    answers = [values[part] for part in PREFERENCE]
     are_chats = all(map(_holds_messages, answers))
     answers = [decoded(a, places[part]) if are_chats else a for part, a in zip(PREFERENCE, answers, strict=True)]
     if answers[0] == answers[1]:
@@ -156,13 +157,13 @@ def _pair(
     first, second = answers if are_chats else [as_text(each, where) for each in answers]
     shared: Any = first[: sum(takewhile(bool, map(operator.eq, first, second)))]
     if prompt is None or (are_chats and shared and not _holds_messages(prompt)):
-        if is_plain and notes.is_current:
+        if is_plain:
             _require_no_other_prompt(others, where)
         if prompt is not None and as_text(prompt, where).strip() not in (str(text).strip() for text in _texts(shared)):
             notes.add("pairs whose prompt's column is unused, since both chats start with another prompt")
         prompt = _without_last_word(shared) if is_plain else shared
         answers = [each[len(prompt) :] for each in answers]
-    elif notes.is_current and not are_chats and isinstance(prompt, str) and shared.startswith(prompt):
+    elif not are_chats and isinstance(prompt, str) and shared.startswith(prompt):
         notes.add("pairs whose prompt is read once, though both answers repeat it")
         answers = [each[len(prompt) :] for each in (first, second)]
     if any(map(is_empty, (prompt, *answers))):
@@ -171,7 +172,7 @@ def _pair(
     columns = {"prompt": "prompt", "completion": "completion"}
     chosen, rejected = (
         example_of(others | {"prompt": prompt, "completion": answer}, columns, where, its_notes)
-        for answer, its_notes in zip(answers, (notes, Notes(notes.rules)), strict=True)
+        for answer, its_notes in zip(answers, (notes, Notes()), strict=True)
     )
     assert isinstance(chosen, Chat) and isinstance(rejected, Chat)
     if chosen.images or rejected.images:
@@ -225,13 +226,10 @@ def _messages(values: dict[str, Any], places: dict[str, str], notes: Notes) -> t
         if part != "messages" and not _holds_messages(value):
             value = [{"role": "user" if part == "prompt" else "assistant", "content": as_text(value, places[part])}]
         parts.append(read_messages(decoded(value, places[part]), places[part], notes))
-    if notes.is_current:
-        parts = [
-            [with_turn_mark(each, places[name]) for each in part] for name, part in zip(values, parts, strict=True)
-        ]
-        if len(parts) == 2 and (repeated := _repeated(*parts)):
-            notes.add("rows whose prompt is read once, though the answer's messages repeat it")
-            parts[1] = parts[1][repeated:]
+    parts = [[with_turn_mark(each, places[name]) for each in part] for name, part in zip(values, parts, strict=True)]
+    if len(parts) == 2 and (repeated := _repeated(*parts)):
+        notes.add("rows whose prompt is read once, though the answer's messages repeat it")
+        parts[1] = parts[1][repeated:]
     return [message for part in parts for message in part], sum(map(len, parts[:-1]))
 
 
@@ -242,14 +240,10 @@ def _repeated(prompt: list[Message], answer: list[Message]) -> int:
     return next((count for count in range(most, 0, -1) if asked[-count:] == answered[:count]), 0)
 
 
-def _variables(value: Any, where: str, notes: Notes) -> dict[str, Any]:
+def _variables(value: Any, where: str) -> dict[str, Any]:
     try:
         if isinstance(variables := decoded(value, where), dict):
             return dict(variables)
     except DataError:
         pass
-    error = DataError(
-        f"{where}, column 'chat_template_kwargs' must be an object, such as {{\"enable_thinking\": true}}."
-    )
-    notes.refuse(error, "rows with the unused column 'chat_template_kwargs'")
-    return {}
+    raise DataError(f"{where}, column 'chat_template_kwargs' must be an object, such as {{\"enable_thinking\": true}}.")

@@ -10,7 +10,9 @@ import numpy as np
 from sennit.data.images import INDEX, ImageIndex
 from sennit.data.opening import digest
 
-TOKENS, BOUNDS, RECORD = "tokens.bin", "bounds.bin", "record.json"
+TOKENS = "tokens.bin"
+BOUNDS = "bounds.bin"
+RECORD = "record.json"
 
 
 def shuffled(place: int, count: int, key: str) -> int:
@@ -18,7 +20,8 @@ def shuffled(place: int, count: int, key: str) -> int:
     half = max(2, -(-count.bit_length() // 2))
     mask = (1 << half) - 1
     while True:
-        left, right = place >> half, place & mask
+        left = place >> half
+        right = place & mask
         for turn in range(6):
             noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
             left, right = right, (left + int.from_bytes(noise)) & mask
@@ -32,7 +35,8 @@ def sealed(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
     written = json.dumps(facts)
     if "images" in facts:
         # The index has paths, and the same images in another folder are the same data.
-        contents, written = f"{contents} {facts['images_digest']}", written + digest(folder / INDEX)
+        contents = f"{contents} {facts['images_digest']}"
+        written = written + digest(folder / INDEX)
     checksum = hashlib.sha256(written.encode()).hexdigest()
     return {"facts": facts, "checksum": checksum, "fingerprint": hashlib.sha256(contents.encode()).hexdigest()}
 
@@ -47,7 +51,9 @@ class Corpus:
             is_whole = False
         if not is_whole:
             raise ValueError(f"{folder} is damaged.")
-        self.name, self.facts, self.fingerprint = name, record["facts"], record["fingerprint"]
+        self.name = name
+        self.facts = record["facts"]
+        self.fingerprint = record["fingerprint"]
         self.sequences: int = self.facts["sequences"]
         """In one epoch. The held-out ones are stored after these."""
         self._tokens = np.memmap(folder / TOKENS, np.uint32, "r")

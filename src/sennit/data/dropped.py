@@ -8,7 +8,8 @@ from typing import Any
 from sennit.data.image_parts import PLACE
 from sennit.data.messages import REASONING, Message
 
-THINK, END_OF_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_OF_THINK = "</think>"
 ESSENTIAL = {"tool calls", "tool results", "user messages", "answers", "<think> text"}
 """Without one of these, a chat would teach an empty or cut answer, or one that comes from nowhere."""
 NAMES = {"tool": "tool results", "user": "user messages", "assistant": "answers"}
@@ -17,7 +18,8 @@ KNOWN_KEYS = {"role", "content", "tool_calls", "weight", *REASONING}
 
 def dropped_from(message: Message, text: str, is_learned: bool) -> Iterator[str]:
     """The names of the message's parts that `text` lacks."""
-    role, content = message["role"], message["content"]
+    role = message["role"]
+    content = message["content"]
     # Most templates leave an earlier answer's reasoning out, as they do at inference.
     reasoning = "reasoning" if is_learned else "reasoning in unlearned messages"
     if not has_all(text, content):

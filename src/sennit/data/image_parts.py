@@ -46,7 +46,8 @@ def take_images(messages: list[dict[str, Any]], column: Any, where: str) -> tupl
         for message in asking:
             message["content"] = message["content"].replace(TAG, PLACE)
         if not own and (first := next((message for message in asking if message["role"] == "user"), None)):
-            own, first["content"] = [None] * len(listed), PLACE * len(listed) + first["content"]
+            own = [None] * len(listed)
+            first["content"] = PLACE * len(listed) + first["content"]
     given = [source for each in listed if (source := source_in(each, where))]
     if not own.count(None) == len(given) == len(listed):
         raise DataError(

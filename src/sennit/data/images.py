@@ -13,7 +13,8 @@ from sennit.data.answers import Document
 from sennit.data.image_parts import locate, read_image
 from sennit.errors import DataError
 
-INDEX, COPIES = "images.jsonl", "images"
+INDEX = "images.jsonl"
+COPIES = "images"
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
 
@@ -34,7 +35,8 @@ class Processor:
     """The model's own processor, for images alone."""
 
     def __init__(self, processor: Any, token_id: int) -> None:
-        self._processor, self.token_id = processor, token_id
+        self._processor = processor
+        self.token_id = token_id
         self.token: str = processor.image_token
         """What a chat template writes for an image."""
 
@@ -62,19 +64,23 @@ class Processor:
 
 class ImageWriter:
     def __init__(self, folder: Path, processor: Processor) -> None:
-        self._folder, self._processor = folder, processor
-        self._count, self._digest = 0, hashlib.sha256()
+        self._folder = folder
+        self._processor = processor
+        self._count = 0
+        self._digest = hashlib.sha256()
 
     def expand(self, document: Document, data_folder: Path) -> Document:
         """Gives each image as many tokens as the processor does."""
-        token, where = self._processor.token, document.where
+        token = self._processor.token
+        where = document.where
         text, *pieces = document.text.split(token)
         if len(pieces) != len(document.images):
             raise DataError(
                 f"{where} has {len(document.images)} images, but {len(pieces)} times {token} once the chat template "
                 "has written it. Take that token out of the text, or give a --chat-template that writes images."
             )
-        spans, stored = document.spans, []
+        spans = document.spans
+        stored = []
         for source, piece in zip(document.images, pieces, strict=True):
             image, contents = read_image(place := locate(source, data_folder, where), where)
             expanded, tokens = self._processor.text_for(image, where)
@@ -94,7 +100,8 @@ class ImageWriter:
 
     def add(self, sequence: int, images: Sequence[StoredImage], ids: Any) -> None:
         """Notes those of a document's images that are left in its `ids`."""
-        left, kept = int((ids == self._processor.token_id).sum()), []
+        left = int((ids == self._processor.token_id).sum())
+        kept = []
         for image in images:
             if (left := left - image.tokens) >= 0:
                 kept.append(image)
@@ -110,13 +117,16 @@ class ImageWriter:
 class ImageIndex:
     def __init__(self, folder: Path, sequences: int) -> None:
         """Raises FileNotFoundError or ValueError if an image's file has changed."""
-        self._folder, self._offsets, offset = folder, array("q", [-1]) * sequences, 0
+        self._folder = folder
+        self._offsets = array("q", [-1]) * sequences
+        offset = 0
         with (folder / INDEX).open("rb") as index:
             for line in index:
                 sequence, images = json.loads(line)
                 if any(_stamp(folder / path) != stamp for _, path, stamp, *_ in images):
                     raise ValueError(f"An image of {folder} has changed.")
-                self._offsets[sequence], offset = offset, offset + len(line)
+                self._offsets[sequence] = offset
+                offset = offset + len(line)
 
     def of(self, sequence: int) -> list[tuple[Path, str]]:
         """Each image's file, and its row."""

@@ -9,7 +9,10 @@ import numpy as np
 from sennit.data.columns import Text
 from sennit.data.tokens import Encoded
 
-USUAL_LENGTH, LONGEST_PACKED, LEAST_FOR_TEXT, STEP = 2048, 4096, 128, 64
+USUAL_LENGTH = 2048
+LONGEST_PACKED = 4096
+LEAST_FOR_TEXT = 128
+STEP = 64
 SEQUENCES = 8192
 """Small data gets short sequences, so that an epoch has enough steps to learn from. This many are 1,024 steps of 8."""
 USUAL_SHARE = 0.95
@@ -20,7 +23,9 @@ def choose_length(documents: Iterator[Encoded], context: int) -> tuple[int, Iter
 
     It holds the usual row, so a few long ones do not lengthen the rest. Only the start of large data is looked at.
     """
-    seen, rows, total = list[Encoded](), list[int](), 0
+    seen: list[Encoded] = []
+    rows: list[int] = []
+    total = 0
     for tokens, source in documents:
         if isinstance(source, Text):
             seen.append(Encoded(tokens, replace(source, text="")))

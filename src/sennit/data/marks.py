@@ -18,7 +18,8 @@ def take_row_mark(others: dict[str, Any], where: str, is_chat: bool) -> str | No
     """Takes the marks out of a row's unused columns. Returns the name of one that rules the row out."""
     ruled_out_by = None
     for key, value in list(others.items()):
-        name, says = plain(key), WORDS.get(plain(value))
+        name = plain(key)
+        says = WORDS.get(plain(value))
         if says is None or name not in (*TRAINS, "weight", *IS_GOOD * is_chat):
             continue
         if name == "label" and plain(value) in ("0", "0.0"):

@@ -36,8 +36,7 @@ def _message(given: Message, where: str, notes: Notes) -> Message:
     if content is None and "tool_calls" not in message and given.get("content") != []:
         raise DataError(f"{where} has no content. Give it some, or remove the message.")
     parts: list[Any] = content if isinstance(content, list) else [None]
-    # Under the older rules a tool's parts were written out as JSON.
-    images = [] if notes.lenient else [source_in(part, where) for part in parts if is_image_part(part)]
+    images = [source_in(part, where) for part in parts if is_image_part(part)]
     if images and known_role == "assistant":
         raise DataError(f"{where} is an answer with an image, and a model learns to write only text. Take it out.")
     texts = [part for part in parts if not (images and is_image_part(part))]
@@ -71,17 +70,14 @@ def _settle_other_keys(message: Message, where: str, notes: Notes) -> None:
         message |= dict.fromkeys(REASONING, thoughts[0])
         notes.add("messages with a second, unused field of reasoning", len(set(thoughts)) > 1)
     if message.get("weight", 1) not in (0, 1, "0", "1"):
-        error = DataError(f"{where} has the weight {str(message['weight'])[:40]}. Use 0 to leave it unlearned, or 1.")
-        notes.refuse(error, "messages whose weight is neither 0 nor 1, and counts as 1")
+        raise DataError(f"{where} has the weight {str(message['weight'])[:40]}. Use 0 to leave it unlearned, or 1.")
 
 
 def _tool_call(call: Any, where: str, notes: Notes) -> Any:
     """In transformers' form, whose arguments are an object. OpenAI's API gives them as JSON text."""
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        error = DataError(f"{where} has the tool call {str(call)[:60]}. It must be an object with name and arguments.")
-        notes.refuse(error, "tool calls that have no name")
-        return call
+        raise DataError(f"{where} has the tool call {str(call)[:60]}. It must be an object with name and arguments.")
     arguments = function.get("arguments")
     try:
         arguments = {} if is_empty(arguments) else decoded(arguments, where)

@@ -47,7 +47,9 @@ def source_at(place: int, weights: Sequence[Fraction]) -> tuple[int, int]:
 
 class Mix:
     def __init__(self, parts: Sequence[Part], target: Target, seed: int) -> None:
-        self.parts, self.target, self._seed = parts, target, seed
+        self.parts = parts
+        self.target = target
+        self._seed = seed
         self._trained = [part for part in parts if part.weight]
         self._weights = [part.weight for part in self._trained]
         self.sequences = math.ceil(parts[0].corpus.sequences * sum(self._weights) / parts[0].weight)
@@ -129,7 +131,8 @@ def prepare(source: str, target: Target, options: DataOptions, seed: int) -> Mix
 
 
 def _prepare(source: str, target: Target, options: DataOptions, seed: int) -> Mix:
-    named, has_images = [Mixed(source, Fraction(1), {}), *options.mixed], target.processor is not None
+    named = [Mixed(source, Fraction(1), {}), *options.mixed]
+    has_images = target.processor is not None
     sources = []
     for name, weight, columns in named:
         its_options = options.with_columns(columns)

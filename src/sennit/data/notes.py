@@ -2,28 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from enum import IntEnum
-
-from sennit.errors import DataError
 
 MOST_KINDS = 40
 """A note may hold a column's name, and rows may have any number of those."""
 
 
-class Rules(IntEnum):
-    """How data is read. A stored run keeps the rules that it began with, and so its tokens and its losses."""
-
-    OF_DB1F3CF = 1
-    OF_87F6B22 = 2
-    CURRENT = 3
-
-
 class Notes:
-    def __init__(self, rules: Rules = Rules.CURRENT) -> None:
+    def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.rules = rules
-        self.lenient = rules is Rules.OF_DB1F3CF
-        self.is_current = rules is Rules.CURRENT
 
     def add(self, what: str, count: int = 1) -> None:
         if count:
@@ -33,12 +19,6 @@ class Notes:
         """Once for each kind that a row has."""
         for what in dict.fromkeys(kinds):
             self.add(what)
-
-    def refuse(self, error: DataError, what: str) -> None:
-        """For a refusal that the older rules did not have. If it returns, the caller goes on as those did."""
-        if not self.lenient:
-            raise error
-        self.add(what)
 
 
 def listed(counts: Mapping[str, int]) -> str:

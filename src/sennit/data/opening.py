@@ -93,7 +93,8 @@ def _with_splits(source: str, options: DataOptions) -> Dataset:
                 Path(source if is_saved else "").expanduser(), read_rows(arrow_rows(batches, name), options, notes)
             )
 
-        rows, name = splits[split].with_format("arrow"), source if split == options.split else f"{source} ({split})"
+        rows = splits[split].with_format("arrow")
+        name = source if split == options.split else f"{source} ({split})"
         # A saved folder's fingerprint is a note in it, which stays the same when its files are replaced.
         files = [digest(Path(file["filename"])) for file in rows.cache_files] if is_saved else []
         return Dataset(name, [splits[split]._fingerprint, *files], read)

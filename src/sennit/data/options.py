@@ -6,11 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from sennit.errors import OptionError
 from sennit.options import require_choice, require_number
 
+ObjectiveName = Literal["sft", "dpo", "distill"]
+"""Each has a class in `train/objectives/`."""
 COLUMNS = ("text_column", "prompt_column", "completion_column", "messages_column")
 
 
@@ -39,7 +41,7 @@ class Mixed(NamedTuple):
 class DataOptions:
     """How to read the data and fill sequences with it."""
 
-    objective: Literal["sft", "dpo", "distill"] = "sft"
+    objective: ObjectiveName = "sft"
     """What is learned: the data's tokens, its preferences between two answers, or a teacher's predictions."""
     held_out: float = 0.0
     """What to keep out of training and measure the loss on: a share below 1, or a number of rows."""
@@ -77,8 +79,8 @@ class DataOptions:
         require_number("held_out", self.held_out, allow_zero=True)
         if self.held_out > 1 and self.held_out % 1:
             raise OptionError(f"held_out={self.held_out} must be a share below 1, or a whole number of rows.")
-        require_choice("objective", self.objective, ("sft", "dpo", "distill"))
-        if self.objective == "dpo" and (self.text_column or self.completion_column or self.messages_column):
+        require_choice("objective", self.objective, get_args(ObjectiveName))
+        if self.reads_pairs and (self.text_column or self.completion_column or self.messages_column):
             raise OptionError("DPO reads the columns chosen and rejected. Of the others, name only --prompt-column.")
         require_choice("packing", self.packing, (True, False))
         for name in (*COLUMNS, "eval_data", "data_config", "split", "encoding"):
@@ -103,6 +105,11 @@ class DataOptions:
         """For a source that names its own."""
         own: dict[str, Any] = dict.fromkeys(COLUMNS) | columns
         return replace(self, mix=(), **own) if columns else self
+
+    @property
+    def reads_pairs(self) -> bool:
+        """Whether a row has a chosen and a rejected answer."""
+        return self.objective == "dpo"
 
     @property
     def named_columns(self) -> list[str]:

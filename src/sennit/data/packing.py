@@ -13,7 +13,8 @@ from sennit.data.tokens import ID, LEARNED, Encoded
 
 NoteImages = Callable[[int, Sequence[Any], np.ndarray], None]
 """Gets a sequence's number, its document's images, and the ids that are left of it."""
-FITTED_TOKENS, FITTED_SEQUENCES = 2**20, 128
+FITTED_TOKENS = 2**20
+FITTED_SEQUENCES = 128
 """Documents are fitted together until both are reached, so that memory does not grow with the data."""
 PLACE_BITS = 32
 
@@ -46,8 +47,13 @@ class Packer:
         notes: Notes,
     ) -> None:
         """Sequences are filled up to `seq_len`. A longer row has one to itself, and is cut at `longest`."""
-        self._tokens, self._bounds, self._notes = tokens, bounds, notes
-        self._seq_len, self._longest, self._packing, self._separates = seq_len, longest, packing, separates
+        self._tokens = tokens
+        self._bounds = bounds
+        self._notes = notes
+        self._seq_len = seq_len
+        self._longest = longest
+        self._packing = packing
+        self._separates = separates
         self._filled = self._text_length = self._waiting_tokens = 0
         self._waiting: list[np.ndarray] = []
         self.tokens = self.learned = self.sequences = 0
@@ -70,7 +76,9 @@ class Packer:
         self._end_sequence()
 
     def _write_waiting(self) -> None:
-        waiting, self._waiting, self._waiting_tokens = self._waiting, [], 0
+        waiting = self._waiting
+        self._waiting = []
+        self._waiting_tokens = 0
         for sequence in best_fit(list(map(len, waiting)), self._seq_len):
             self._end_sequence()
             self.shares_sequences |= len(sequence) > 1
@@ -80,15 +88,15 @@ class Packer:
     def _end_sequence(self) -> None:
         if self._filled:
             self._bounds.write(np.int64(self.tokens).tobytes())
-            self.sequences, self._filled = self.sequences + 1, 0
+            self.sequences = self.sequences + 1
+            self._filled = 0
 
     def _add_text(self, tokens: np.ndarray, part: Text) -> None:
         """Text runs on into the next sequence, so nothing is cut."""
         self._text_length = len(tokens) + (0 if part.starts else self._text_length)
         if part.ends:
             self.lengths[self._text_length] += 1
-        keeps_apart = self._separates or not self._notes.is_current
-        if part.starts and not (self._packing and keeps_apart):
+        if part.starts and not (self._packing and self._separates):
             self._end_sequence()
         self.shares_sequences |= part.starts and self._filled > 0
         while len(tokens):
@@ -107,15 +115,13 @@ class Packer:
             kept = kept[: np.flatnonzero(kept & LEARNED)[-1] + 1]
         self._notes.add(f"rows cut to {self._longest} tokens", len(kept) < len(tokens))
         self._notes.add("tokens cut", len(tokens) - len(kept))
-        # A run of the first release keeps the sequences that it had, which were filled in the order of the file.
-        if self._packing and self._separates and not self._notes.lenient:
+        if self._packing and self._separates:
             self._waiting.append(kept.copy())
             self._waiting_tokens += len(kept)
             if self._waiting_tokens >= max(FITTED_TOKENS, FITTED_SEQUENCES * self._seq_len):
                 self._write_waiting()
             return
-        if not (self._packing and self._separates) or self._filled + len(kept) > self._seq_len:
-            self._end_sequence()
+        self._end_sequence()
         self.shares_sequences |= self._filled > 0
         if images and note_images:
             note_images(self.sequences, images, kept & ID)
@@ -144,10 +150,11 @@ class PairPacker(Packer):
     def add_all(self, documents: Iterable[Encoded], note_images: NoteImages | None = None) -> None:
         halves = (tokens for tokens, _ in documents)
         for pair in zip(halves, halves, strict=True):
-            kept, skipped = list(map(self._cut, pair)), None
+            kept = list(map(self._cut, pair))
+            skipped = None
             if any(tokens.max() < LEARNED for tokens in kept):
                 skipped = f"pairs skipped with an answer that starts after {self._longest} tokens"
-            elif self._notes.is_current and np.array_equal(kept[0], kept[1]):
+            elif np.array_equal(kept[0], kept[1]):
                 skipped = f"pairs skipped whose two answers have the same tokens, up to the cut at {self._longest}"
             if skipped:
                 self._notes.add(skipped)

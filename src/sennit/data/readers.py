@@ -38,7 +38,8 @@ Rows = Iterator[tuple[str, Any]]
 
 
 def read_file(path: Path, options: DataOptions, notes: Notes) -> Iterator[Text | Chat]:
-    kind, suffix = format_of(path), path.suffix.lower()
+    kind = format_of(path)
+    suffix = path.suffix.lower()
     try:
         with lzma.open(path) if suffix == ".xz" else pyarrow.input_stream(path, CODECS.get(suffix)) as raw:
             if kind == "parquet":
@@ -46,7 +47,7 @@ def read_file(path: Path, options: DataOptions, notes: Notes) -> Iterator[Text |
                 yield from read_rows(arrow_rows(batches, str(path)), options, notes)
                 return
             text = io.TextIOWrapper(raw, "utf-8-sig" if options.encoding == "utf-8" else options.encoding)
-            if kind == "text" and not (options.named_columns and not notes.lenient):
+            if kind == "text" and not options.named_columns:
                 yield from _text_parts(text, path, options, notes)
             else:
                 rows = _json_rows(text, path) if kind == "json" else _csv_rows(text, path, options, notes)
@@ -63,8 +64,8 @@ def read_rows(rows: Iterable[tuple[str, Any]], options: DataOptions, notes: Note
         if not isinstance(row, dict):
             raise DataError(f'{where} is {str(row)[:60]!r}. A row must be an object, such as {{"text": "..."}}.')
         # Some pairs may have their prompt in a column, and others not.
-        if chosen is None or (options.objective == "dpo" and notes.is_current):
-            chosen = columns.choose_columns(list(row), options, where, notes.rules)
+        if chosen is None or options.reads_pairs:
+            chosen = columns.choose_columns(list(row), options, where)
         if example := columns.example_of(row, chosen, where, notes):
             yield example
 
@@ -92,14 +93,16 @@ def _checked(text: str, path: Path) -> str:
 
 
 def _text_parts(file: IO[str], path: Path, options: DataOptions, notes: Notes) -> Iterator[Text]:
-    held, starts = _checked(file.read(BLOCK), path), True
+    held = _checked(file.read(BLOCK), path)
+    starts = True
     header = re.split("[\t,;|]", held.partition("\n")[0])
     if header[1:] and columns.fitting_columns(header, options):
         notes.add("files read as one text that start like a table (name them .csv, or name their columns)")
     while more := _checked(file.read(BLOCK), path):
         cut = last_word_end(held)
         yield Text(str(path), held[:cut], starts, ends=False, is_file=True)
-        held, starts = held[cut:] + more, False
+        held = held[cut:] + more
+        starts = False
     if starts and not held.strip():
         notes.add("empty files skipped")
     else:
@@ -115,20 +118,26 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _json_rows(file: IO[str], path: Path) -> Rows:
     """Objects one after another or in a list, on any number of lines: people give both either name."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
-    held, at, line, in_list = "", 0, 1, False
+    held = ""
+    at = 0
+    line = 1
+    in_list = False
     while True:
         start = BETWEEN_ROWS.match(held, at).end()  # type: ignore[union-attr]
-        line, at = line + held.count("\n", at, start), start
+        line = line + held.count("\n", at, start)
+        at = start
         where = f"{path}, line {line}"
         if held.startswith("]" if in_list else "[", at):
-            in_list, at = not in_list, at + 1
+            in_list = not in_list
+            at = at + 1
             continue
         try:
             row, end = decoder.raw_decode(held, at)
         except json.JSONDecodeError as error:
             is_long = len(held) - at > MAX_CHARACTERS
             if not is_long and (more := _checked(file.read(max(BLOCK, len(held) - at)), path)):
-                held, at = held[at:] + more, 0
+                held = held[at:] + more
+                at = 0
                 continue
             if is_long and (error.msg.startswith("Unterminated") or error.pos > len(held) - 16):
                 raise too_long(where) from None
@@ -146,7 +155,8 @@ def _json_rows(file: IO[str], path: Path) -> Rows:
             yield from ((f"{where}, row {number}", inner) for number, inner in enumerate(row["data"], start=1))
         else:
             yield where, row
-        line, at = line + held.count("\n", at, end), end
+        line = line + held.count("\n", at, end)
+        at = end
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:
@@ -212,12 +222,10 @@ def _check_for_stray_quotes(cells: list[str], separator: str, where: str, notes:
     lines = separator.join(cells).split("\n")
     if len(lines) == 1 or len(cells) == 1 or any(line and line.count(separator) != len(cells) - 1 for line in lines):
         return
-    what = "rows whose quoted cell spans lines that each look like a row (check for stray quotes)"
     if separator != "\t":  # Text has commas, so this may well be chance.
-        notes.add(what)
+        notes.add("rows whose quoted cell spans lines that each look like a row (check for stray quotes)")
         return
-    error = DataError(
+    raise DataError(
         f"{where} starts a quoted cell that runs over {len(lines)} lines, though each looks like a row. If the quote "
         "belongs to the text, write it twice, and put the whole cell in quotes. Otherwise save the rows as JSON Lines."
     )
-    notes.refuse(error, what)

@@ -51,7 +51,8 @@ def is_saved_dataset(source: str) -> bool:
 
 def find_files(source: str, split: str = "train", cache: Path | None = None) -> Files:
     """`source` is a path, a folder or a glob. `cache` is the folder of tokens, which may lie inside it."""
-    path, validation = Path(os.path.expanduser(source)), []
+    path = Path(os.path.expanduser(source))
+    validation = []
     if os.path.isfile(path):
         if _suffix(path) not in ("", *FORMATS):
             raise DataError(f"Cannot tell the format of {path} from its name. Save it as one of {KNOWN}.")

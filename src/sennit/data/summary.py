@@ -10,7 +10,7 @@ import numpy as np
 from sennit.data.cache import Target
 from sennit.data.corpus import Corpus
 from sennit.data.mix import Mix, Part
-from sennit.data.notes import Rules, listed
+from sennit.data.notes import listed
 from sennit.data.tokens import ID, LEARNED, STARTS
 
 Row = list[tuple[str, bool]]
@@ -39,15 +39,17 @@ def summary(mix: Mix) -> str:
 def _what_stops(target: Target) -> str:
     if target.base_stop_ids is None:
         return "the export's generation will stop there too"
-    if target.base_stop_ids and target.rules is Rules.CURRENT:
+    if target.base_stop_ids:
         return f"then with {target.names_of(target.base_stop_ids)[0]}, at which peft's generation stops"
     return "peft stops there only if you pass that token to generate, as eos_token_id"
 
 
 def _describe(part: Part, mix: Mix) -> str:
-    facts, weights = part.corpus.facts, [each.weight for each in mix.parts if each.weight]
+    facts = part.corpus.facts
+    weights = [each.weight for each in mix.parts if each.weight]
     share = f" ({float(part.weight / sum(weights)):.1%} of the sequences)" if weights[1:] else ""
-    unit, lengths = "document" if facts["is_text_files"] else "row", facts["lengths"]
+    unit = "document" if facts["is_text_files"] else "row"
+    lengths = facts["lengths"]
     held_out = f" Held out: {facts['held_out']:,} {'sequences' if facts['is_text_files'] else 'rows'}."
     images = f" Images: {facts['images']:,}." if "images" in facts else ""
     longer = " A longer row has a sequence to itself." * (facts["longest_sequence"] > facts["seq_len"])

@@ -20,7 +20,8 @@ DATE_MACRO = (
     + " | replace('%-d', '1') | replace('%-m', '1') }}{% endmacro %}\n"
 )
 
-QUESTION, ANSWER = {"role": "user", "content": "trial_question"}, {"role": "assistant", "content": "trial_answer"}
+QUESTION = {"role": "user", "content": "trial_question"}
+ANSWER = {"role": "assistant", "content": "trial_answer"}
 SYSTEM = {"role": "system", "content": "trial_system"}
 FUNCTION = {"name": "trial_tool", "arguments": {"trial_key": "trial_value"}}
 # Mistral's templates insist on an id of nine characters.
@@ -33,13 +34,16 @@ Spans = list[tuple[int, int]]
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, Any], special_tokens: Sequence[str]) -> None:
         """`named_tokens` has `eos_token` and the like."""
-        self.source, self._named_tokens = source, {"tools": None, "documents": None, **named_tokens}
+        self.source = source
+        self._named_tokens = {"tools": None, "documents": None, **named_tokens}
         # `apply_chat_template` would copy and check every message in each of a chat's renderings.
         self._compiled = _compile_jinja_template(source)
         self._globals = {**self._compiled.globals, **self._named_tokens, "strftime_now": DATE.strftime}
         self._has_tags = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
         self._special_tokens = tuple(sorted(special_tokens, key=lambda token: (token not in source, -len(token))))
-        self._wants_parts, self._wants_json_text, self._no_content = False, False, ""
+        self._wants_parts = False
+        self._wants_json_text = False
+        self._no_content = ""
         self._find_form()
         self.epilogue = self._find_epilogue()
         """What it writes after a chat's last answer has ended, such as Phi-3's end of text."""
@@ -104,7 +108,8 @@ class ChatTemplate:
         return epilogue if epilogue.strip() else ""
 
     def _opener(self, answer: Message, following: Message) -> str:
-        ended, continued = self._trial(QUESTION, answer).rstrip(), self._trial(QUESTION, answer, following)
+        ended = self._trial(QUESTION, answer).rstrip()
+        continued = self._trial(QUESTION, answer, following)
         # An earlier answer may lose its reasoning block, so only the last words are sure to be the same.
         *_, rest = continued.partition(ended[ended.rfind("trial_") :]) if ended else ("",)
         token = next((token for token in self._special_tokens if rest.lstrip().startswith(token)), None)

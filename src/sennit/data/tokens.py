@@ -16,7 +16,8 @@ from sennit.data.values import last_word_end
 from sennit.errors import DataError
 
 # A token is stored as 32 bits: its id, and these two marks.
-LEARNED, STARTS = 1 << 31, 1 << 30
+LEARNED = 1 << 31
+STARTS = 1 << 30
 ID = STARTS - 1
 BATCH_CHARACTERS = 2**18
 CONTEXT_CHARACTERS = 200
@@ -31,14 +32,17 @@ class Encoded(NamedTuple):
 
 class Encoder:
     def __init__(self, tokenizer: Any, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary, self._end = tokenizer, vocabulary, tokenizer.eos_token_id
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._end = tokenizer.eos_token_id
         self._guarded = GuardedTokenizer(tokenizer)
         self._has_offsets = getattr(tokenizer, "is_fast", False)
-        bare, whole = self._ids("A sample."), tokenizer("A sample.")["input_ids"]
+        bare = self._ids("A sample.")
+        whole = tokenizer("A sample.")["input_ids"]
         at = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
-        self._before, self._after = whole[:at], whole[at + len(bare) :]
+        self._before = whole[:at]
+        self._after = whole[at + len(bare) :]
         """The special tokens that the tokenizer puts around a text."""
-        self.met_own_special_tokens = False
 
     def encode(self, sources: Iterable[Text | Document]) -> Iterator[Encoded]:
         """The tokenizer works on all cores, without Python's lock, while this thread prepares the next batch."""
@@ -59,7 +63,8 @@ class Encoder:
         return [next(encodings) if is_usual else None for is_usual in are_usual]
 
     def _ids(self, text: str) -> list[int]:
-        ids, start = list[int](), 0
+        ids: list[int] = []
+        start = 0
         while start < len(text):
             block = text[start : start + BLOCK_CHARACTERS]
             if start + len(block) < len(text):
@@ -74,13 +79,15 @@ class Encoder:
     def _marked(self, source: Text | Document, encoding: Any) -> np.ndarray:
         if isinstance(source, Text):
             ids = self._ids(source.text) if encoding is None else encoding.ids
-            before, after = self._opening(ids) * source.starts, self._closing(ids) * source.ends
-            self.met_own_special_tokens |= len(before) < len(self._before) * source.starts
-            self.met_own_special_tokens |= len(after) < len(self._after) * source.ends
-            spans, starts = [(0, len(before) + len(ids) + len(after))], source.starts
+            before = self._opening(ids) * source.starts
+            after = self._closing(ids) * source.ends
+            spans = [(0, len(before) + len(ids) + len(after))]
+            starts = source.starts
         else:
             ids, spans = (encoding and _in_tokens(encoding, source.spans)) or self._piece_by_piece(source)
-            before, after, starts = self._opening(ids) * (not source.is_templated), [], True
+            before = self._opening(ids) * (not source.is_templated)
+            after = []
+            starts = True
             spans = [(start + len(before), stop + len(before)) for start, stop in spans]
         if not ids:
             raise DataError(f"The model's tokenizer finds no tokens in {source.where}. Check that it suits this text.")
@@ -106,12 +113,15 @@ class Encoder:
 
     def _piece_by_piece(self, document: Document) -> tuple[list[int], Spans]:
         """Needs no offsets, and lets no token span an answer's start: at inference the prompt is tokenized alone."""
-        ids, previous, edges = list[int](), "", []
+        ids: list[int] = []
+        previous = ""
+        edges = []
         for start, stop in itertools.pairwise([0, *itertools.chain(*document.spans), len(document.text)]):
             piece = document.text[start:stop]
             # A piece is tokenized after other text, or it would get the space that some tokenizers put at the start.
             for context in (previous, self._tokenizer.eos_token or "", ""):
-                before, through = self._ids(context), self._ids(context + piece)
+                before = self._ids(context)
+                through = self._ids(context + piece)
                 if through[: len(before)] == before:
                     break
             ids += through[len(before) :]
@@ -122,7 +132,8 @@ class Encoder:
 
 def _in_tokens(encoding: Any, spans: Spans) -> tuple[list[int], Spans] | None:
     """None unless a token ends exactly where each span starts."""
-    places, found = range(len(encoding)), []
+    places = range(len(encoding))
+    found = []
 
     def offsets(place: int) -> tuple[int, int]:
         return encoding.token_to_chars(place)
@@ -136,11 +147,13 @@ def _in_tokens(encoding: Any, spans: Spans) -> tuple[list[int], Spans] | None:
 
 
 def _batches(sources: Iterable[Text | Document]) -> Iterator[list[Text | Document]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for source in sources:
         batch.append(source)
         if (size := size + len(source.text) + 64) >= BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

@@ -26,7 +26,8 @@ def is_empty(value: Any) -> bool:
 
 
 def check_limits(row: Any, where: str) -> None:
-    level, size = [row], 0
+    level = [row]
+    size = 0
     for _ in range(MAX_NESTING + 1):
         below: list[Any] = []
         for value in level:

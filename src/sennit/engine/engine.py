@@ -4,30 +4,35 @@ import os
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
+from sennit.batching.batch import Batch
+from sennit.batching.micro_batches import FILLER
 from sennit.core.layout import Layout
 from sennit.core.paths import local_path
 from sennit.core.weights import Values, Weight
+from sennit.engine.accumulation import Gradients
+from sennit.engine.by_hand import backward_by_hand, forward_by_hand
 from sennit.engine.generation import Samples, Sampling, generate, require_generation
-from sennit.engine.guards import check_parameters
+from sennit.engine.metrics import StepMetrics
 from sennit.engine.non_finite import find_non_finite
+from sennit.engine.rank_state import RankState
+from sennit.engine.refusals import require_only_adapters_train
 from sennit.engine.report import Report, merge
 from sennit.engine.step import Step
-from sennit.errors import DataError, LayoutError, OptionError
+from sennit.errors import DataError, OptionError
 from sennit.files.checkpoint.base import Base
 from sennit.files.checkpoint.saver import Saver
 from sennit.files.export import Contents, export_model, stream_model
 from sennit.files.gather import Gatherer, gather_everywhere, masters
 from sennit.kernels.selection.choice import Selection
-from sennit.model.adapted import factor_names, without_updates
-from sennit.model.origin import opened_from
-from sennit.objective.batch import Batch, Share, padding_mask
-from sennit.objective.objective import Tally, Wanted
-from sennit.objective.routing import Routing
+from sennit.losses.readouts import LogProbs, Outputs, Readout
+from sennit.model import traits
+from sennit.model.building.origin import opened_from
+from sennit.model.lora.layers import without_updates
 from sennit.options import require_count
 
 
@@ -40,13 +45,10 @@ class Engine:
         self._saver = Saver(
             step.blueprint, step.parallel, step.updater, step.rebalancer, step.randomness, base, selection
         )
-        self._since_update: Report | None = None
+        self.rank_state = RankState(step, self._saver)
         self._seconds: dict[str, float] = {}
         self._samplings = 0
         """Since the last update, so that a resumed run draws what an unbroken one would."""
-        # The state of a hand-written loop.
-        self._by_hand: Tally | None = None
-        self._awaits_backward = False
         step.updater.optimizer.register_step_pre_hook(self._refuse_step_by_hand)
 
     @property
@@ -55,7 +57,7 @@ class Engine:
 
     @property
     def layout(self) -> Layout:
-        return self._step.groups.layout
+        return self._step.parallel.groups.layout
 
     @property
     def device(self) -> torch.device:
@@ -68,12 +70,12 @@ class Engine:
     @property
     def data_rank(self) -> int:
         """Which share of the rows is this rank's: a distributed sampler's `rank`."""
-        return self._step.groups.along("dp").index
+        return self._step.parallel.groups.along("dp").index
 
     @property
     def data_ranks(self) -> int:
         """How many shares of the rows there are: a distributed sampler's `num_replicas`."""
-        return self._step.groups.along("dp").size
+        return self._step.parallel.groups.along("dp").size
 
     @property
     def loss_scale(self) -> float:
@@ -87,7 +89,7 @@ class Engine:
     @property
     def micro_batch(self) -> int | None:
         """The rows in one pass. None if they follow from the batch and the layout."""
-        return self._step.objective.cutter.micro_batch
+        return self._step.batcher.micro_batch
 
     @property
     def kernels(self) -> dict[str, str]:
@@ -104,24 +106,24 @@ class Engine:
 
     def step(self, batch: Batch, *, local: bool = False) -> Report:
         """`forward_backward`, then `update`."""
-        return self._update(self._step.forward_backward(batch, local))
+        metrics = self._step.forward_backward(batch, local)
+        return self._update(metrics)
 
     def forward_backward(self, batch: Batch, *, local: bool = False) -> Report:
         """Adds the batch's gradients to those since the last update. With `local`, it is this rank's own rows."""
-        (report,), _ = self._step.all_reduce([self._step.forward_backward(batch, local)])
-        self._since_update = merge(self._since_update, report)
+        metrics = self._step.forward_backward(batch, local)
+        (report,), _ = self._step.reducer.all_reduce([metrics])
+        self._step.accumulation.report = merge(self._step.accumulation.report, report)
         return report
 
     def update(self) -> Report:
         """Clips the gradients, steps the optimizer and clears them. Skips the step if any is not finite."""
-        skipped_backward, self._awaits_backward = self._awaits_backward, False
-        if skipped_backward and self._since_update is None and any(s.used for s in self._step.storage.trainable):
-            raise OptionError("loss.backward() gives gradients of the wrong scale here. Call engine.backward(loss).")
         return self._update()
 
     def evaluate(self, batch: Batch, *, local: bool = False) -> Report:
         """The losses in evaluation mode. Gradients, counters and random numbers are left as they are."""
-        return self._step.run_without_gradients(self._step.begin(batch, local))
+        rank_batch = self._step.cut(batch, local, self._step.loss)
+        return self._step.run_without_gradients(rank_batch, self._step.loss)
 
     def find_non_finite(self, batch: Batch) -> str:
         """After a skipped step on this batch: says in words where the first NaN or infinity arises."""
@@ -129,7 +131,7 @@ class Engine:
 
     def predict(self, batch: Batch) -> torch.Tensor:
         """The model's first output for the whole batch, in evaluation mode, in host memory on every rank."""
-        return self._for_each_row(batch, Wanted.OUTPUTS)
+        return self._for_each_row(batch, Outputs())
 
     def log_probs(self, batch: Batch, adapters: bool = True) -> torch.Tensor:
         """[rows, length] in fp32, like `predict`. Entry t is the log-probability of `labels[t]`, or 0 if there is none.
@@ -137,18 +139,10 @@ class Engine:
         With `adapters=False` they are the base model's.
         """
         if adapters:
-            return self._for_each_row(batch, Wanted.LOG_PROBS)
-        blueprint = self._step.blueprint
-        updated = blueprint.adapter.updates if blueprint.adapter else ()
-        factors = {factor for name in updated for factor in factor_names(name)}
-        changing = [weight.name for weight in blueprint.weights if weight.trainable and weight.name not in factors]
-        for name in changing + ["the selection bias"] * (self._step.options.balance == "bias"):
-            raise OptionError(
-                f"adapters=False cannot give the base model, since {name} trains too. Lay out a copy of the model "
-                "with parallelize(model, None), and ask that."
-            )
+            return self._for_each_row(batch, LogProbs())
+        require_only_adapters_train(self._step.blueprint, self._step.options)
         with without_updates(self.model):
-            return self._for_each_row(batch, Wanted.LOG_PROBS)
+            return self._for_each_row(batch, LogProbs())
 
     def generate(
         self,
@@ -164,56 +158,19 @@ class Engine:
         """Continues each list of token ids. A temperature of 0 is greedy. By default it stops where the model does."""
         require_generation(self.model, self.layout.pp)
         if stop_ids is None:
-            own = cast(Any, self.model).generation_config.eos_token_id
-            stop_ids = own if isinstance(own, list) else [] if own is None else [own]
-        self._samplings += seed is None
-        seed = (
-            zlib.crc32(repr((self._step.randomness.seed, self.steps, self._samplings)).encode())
-            if seed is None
-            else seed
-        )
+            stop_ids = traits.stop_ids(self.model.generation_config)
+        if seed is None:
+            self._samplings += 1
+            seed = zlib.crc32(repr((self._step.randomness.seed, self.steps, self._samplings)).encode())
         return generate(self._step, prompts, Sampling(max_new_tokens, temperature, top_k, top_p, stop_ids, seed))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the model on this rank's own data, for a hand-written loop."""
-        if self.layout.pp > 1:
-            raise LayoutError(f"With pp={self.layout.pp} no rank has the whole model to call. Use step, or pp=1.")
-        if self.layout.cp > 1:
-            raise LayoutError(f"With cp={self.layout.cp} no rank has whole rows to return. Use step, or cp=1.")
-        step, context, routings = self._step, self._step.parallel.context, []
-        if torch.is_grad_enabled():
-            check_parameters(step.blueprint.weights)
-            if ignored := " and ".join(step.objective.balancing.only_in_step):
-                raise OptionError(
-                    f"engine(...) trains on the loss that you pass, which would lack the term of {ignored}. "
-                    "Use step, or leave that option out."
-                )
-        named = dict(zip(["input_ids"], args, strict=False)) | kwargs
-        context.check(named)
-        documents, is_token = context.documents_of(named, reads_padding=True), step.to_device(padding_mask(kwargs))
-        if documents:
-            args, kwargs = (), {key: each for key, each in documents.share(named).items() if key != "real_tokens"}
-        args, kwargs = step.to_model((args, kwargs))
-
-        def keep_routing(output: Any, routing: Routing) -> Any:
-            routings.append(routing)
-            return output
-
-        with context.running(documents):
-            output = step.call_model(args, kwargs, is_token, self.data_rank, keep_routing)
-        if torch.is_grad_enabled():
-            self._awaits_backward = self._awaits_backward or self._by_hand is None
-            step.randomness.rounds += 1
-            step.objective.watch.add_counts(routings[0], self._hand_tally().counts)
-        return output
+        return forward_by_hand(self._step, args, kwargs)
 
     def backward(self, loss: torch.Tensor) -> None:
         """`loss` is this rank's mean. Gradients are averaged over the data ranks, and add up until `update`."""
-        share = loss.float() / self.data_ranks
-        self._awaits_backward = False
-        self._hand_tally().losses[0] += share.detach().reshape(())
-        self._step.storage.before_backward(is_last=True)
-        (share * self.loss_scale).backward()
+        backward_by_hand(self._step, loss)
 
     def full_parameters(self) -> dict[str, torch.Tensor]:
         """Every parameter whole, in fp32 and host memory, on every rank. For tests and small models."""
@@ -222,9 +179,7 @@ class Engine:
 
     def full_gradients(self) -> dict[str, torch.Tensor]:
         """Like `full_parameters`, for the trainable ones' gradients: summed over ranks, unscaled and unclipped."""
-        storage = self._step.storage
-        storage.finish_sums()
-        parts = {store.weight: store.gradient() / self.loss_scale for store in storage.trainable}
+        parts = dict(self.rank_state.gradients())
         return self._gather([weight for weight in self._step.blueprint.weights if weight.trainable], parts)
 
     def save(
@@ -242,7 +197,7 @@ class Engine:
         """
         if keep is not None:
             require_count("keep", keep)
-        if self._since_update is not None:
+        if self._step.accumulation.gradients is not Gradients.NONE:
             raise OptionError("A checkpoint holds no gradients, and some are waiting. Call update before save.")
         return self._saver.save(local_path(folder), extra or {}, keep, background)
 
@@ -255,7 +210,7 @@ class Engine:
         With `optimizer=False` it loads the weights alone.
         """
         extra = self._saver.load(local_path(folder), optimizer)
-        self._since_update = self._by_hand = None
+        self._step.accumulation.reset()
         return extra
 
     def export(
@@ -279,36 +234,35 @@ class Engine:
         return stream_model(self._contents(), self._step.world, dtype)
 
     def _contents(self) -> Contents:
-        skeleton, weights = self._step.blueprint.skeleton, self._step.blueprint.weights
-        gatherer, adapter = Gatherer(weights, masters(weights), self._step.world), self._step.blueprint.adapter
+        skeleton = self._step.blueprint.skeleton
+        weights = self._step.blueprint.weights
+        gatherer = Gatherer(weights, masters(weights), self._step.world)
+        adapter = self._step.blueprint.adapter
         return Contents(skeleton, weights, gatherer.fetch, adapter, gatherer.owners, opened_from(skeleton))
 
     def _refuse_step_by_hand(self, *_: Any) -> None:
-        has_gradients = self._since_update or self._by_hand or any(store.used for store in self._step.storage.trainable)
-        if has_gradients and not self._step.updater.is_stepping:
+        if not self._step.updater.is_stepping and self._step.accumulation.gradients is not Gradients.NONE:
             raise OptionError(
                 "optimizer.step() does not see the engine's gradients, and would train nothing. Call engine.update() "
                 "in its place, or engine.step() in a DeepSpeed script."
             )
 
-    def _for_each_row(self, batch: Batch, wanted: Wanted) -> torch.Tensor:
-        tally = self._step.begin(batch, False, wanted)
-        if not tally.share.micro_batches:
+    def _for_each_row(self, batch: Batch, readout: Readout) -> torch.Tensor:
+        rank_batch = self._step.cut(batch, False, readout)
+        if not rank_batch.micro_batches:
             raise DataError("The batch has no rows, so there is nothing to predict.")
-        self._step.run_without_gradients(tally)
-        outputs = self._step.world.gather_dicts(tally.outputs)
-        return torch.cat([outputs[number] for number in sorted(outputs)])
+        self._step.run_without_gradients(rank_batch, readout)
+        readout.results.pop(FILLER, None)
+        results = self._step.world.gather_dicts(readout.results)
+        return torch.cat([results[number] for number in sorted(results)])
 
     def _gather(self, weights: list[Weight], parts: Mapping[Weight, Values]) -> dict[str, torch.Tensor]:
-        wholes, adapter = gather_everywhere(weights, parts, self._step.world), self._step.blueprint.adapter
+        wholes = gather_everywhere(weights, parts, self._step.world)
+        adapter = self._step.blueprint.adapter
         return adapter.in_peft_form(wholes, adapter.names) if adapter else wholes
 
-    def _update(self, *tallies: Tally) -> Report:
-        report = self._step.update([*tallies, *filter(None, [self._by_hand])], self._since_update)
-        self._seconds, self._since_update, self._by_hand = self._step.stopwatch.take(), None, None
+    def _update(self, *unreported: StepMetrics) -> Report:
+        report = self._step.update(*unreported)
+        self._seconds = self._step.stopwatch.take()
         self._samplings = 0
         return report
-
-    def _hand_tally(self) -> Tally:
-        self._by_hand = self._by_hand or self._step.objective.new_tally(Share([], 0, 0))
-        return self._by_hand

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from sennit.core.world import Group
+from sennit.batching.batch import to_device
 from sennit.engine.step import Step
 from sennit.errors import DataError, LayoutError, ModelError, OptionError
 from sennit.model import traits
-from sennit.objective.routing import Routing
 from sennit.options import require_count, require_number
+from sennit.routing.recorder import Routing
 
 MOST_ROWS = 64
 """Prompts that a rank continues at once."""
@@ -77,21 +77,31 @@ def require_generation(model: Any, pp: int) -> None:
 
 
 def generate(step: Step, given: Sequence[Sequence[int]], sampling: Sampling) -> Samples:
-    prompts, replicas = _checked(step, given), step.groups.along("dp_cp")
+    prompts = _checked(step, given)
+    replicas = step.parallel.groups.along("dp_cp")
     chances = torch.rand(len(prompts), sampling.max_new_tokens, generator=torch.Generator().manual_seed(sampling.seed))
-    # Padding can reach a mixer's state, so there only prompts of one length share a pass.
-    alike = (lambda row: len(prompts[row])) if step.parallel.context.may_mix_padding else (lambda _: 0)
-    by_length, size = sorted(range(len(prompts)), key=lambda row: len(prompts[row])), -(-len(prompts) // replicas.size)
-    runs, size = [list(run) for _, run in itertools.groupby(by_length, alike)], min(size, MOST_ROWS)
-    passes = [run[start : start + size] for run in runs for start in range(0, len(run), size)]
+    passes = _group_prompts(step, prompts, replicas.size)
     mine: dict[int, _Row] = {}
     for first in range(0, len(passes), replicas.size):
         # A rank with no pass left repeats a row, to join the others' collectives.
         is_real = first + replicas.index < len(passes)
         rows = passes[first + replicas.index] if is_real else passes[first][:1]
         results = _continue(step, [prompts[row] for row in rows], chances[rows], sampling)
-        mine |= dict(zip(rows, results, strict=True)) if is_real and not step.groups.along("tp").index else {}
+        if is_real and step.parallel.groups.along("tp").index == 0:
+            mine |= dict(zip(rows, results, strict=True))
     return _as_samples(prompts, [row for _, row in sorted(step.world.gather_dicts(mine).items())])
+
+
+def _group_prompts(step: Step, prompts: list[Tensor], ranks: int) -> list[list[int]]:
+    """The rows of each pass. Those of about the same length go together."""
+    by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
+    runs = [by_length]
+    packing = step.blueprint.documents.packing
+    if not packing or packing.evidence:
+        # Padding can reach a mixer's state, so only prompts of one length share a pass.
+        runs = [list(run) for _, run in itertools.groupby(by_length, lambda row: len(prompts[row]))]
+    size = min(-(-len(prompts) // ranks), MOST_ROWS)
+    return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
 
 
 def _checked(step: Step, given: Any) -> list[Tensor]:
@@ -103,14 +113,16 @@ def _checked(step: Step, given: Any) -> list[Tensor]:
         if not prompts or any(prompt.ndim != 1 or prompt.is_floating_point() for prompt in prompts):
             raise DataError("prompts must be lists of token ids, none empty and none padded. Tokenize each text first.")
     rows = {"input_ids": pad_sequence(prompts, batch_first=True).repeat(step.options.rows_together, 1)}
-    step.objective.cutter.agree(rows, local=False)
+    step.checker.check(rows, local=False)
     return prompts
 
 
 def _continue(step: Step, prompts: list[Tensor], chances: Tensor, sampling: Sampling) -> list[_Row]:
     model: Any = step.model
     ids, mask = (pad_sequence(each, True, 0, "left") for each in (prompts, list(map(torch.ones_like, prompts))))
-    chances, stops, width = chances.to(step.device), torch.tensor([*sampling.stop_ids, -1]), ids.shape[1]
+    chances = chances.to(step.device)
+    stops = torch.tensor([*sampling.stop_ids, -1])
+    width = ids.shape[1]
     log_probs: list[Tensor] = []
 
     def choose(_ids: Tensor, logits: Tensor) -> Tensor:
@@ -123,16 +135,20 @@ def _continue(step: Step, prompts: list[Tensor], chances: Tensor, sampling: Samp
         return torch.full_like(so_far[:, 0], not step.world.control.all_reduce(running), dtype=torch.bool)
 
     keywords = {key: False for key in traits.training_keywords(model) if key != "use_cache"}
-    keywords |= step.to_device({"input_ids": ids.long(), "attention_mask": mask.long()})
+    keywords |= to_device({"input_ids": ids.long(), "attention_mask": mask.long()}, step.device)
     # The model's own settings would add a penalty, or let one rank stop before the others.
-    own, model.generation_config = model.generation_config, GenerationConfig(use_cache=True, pad_token_id=0)
+    own = model.generation_config
+    model.generation_config = GenerationConfig(use_cache=True, pad_token_id=0)
     hooks = {"logits_processor": [choose], "stopping_criteria": [have_all_stopped], "synced_gpus": False}
+    routing = Routing(is_token=None)
     try:
-        with step.without_gradients(), step.objective.watch.watching(None, Group()) as routing:
+        with step.without_gradients(), step.recorder.recording(routing):
             output = step.parallel.root(lambda: model.generate(**keywords, **hooks, max_new_tokens=chances.shape[1]))
     finally:
         model.generation_config = own
-    routes, scores, rows = _routes(routing, len(ids), output.shape[1]), torch.cat(log_probs, dim=1).cpu(), []
+    routes = _routes(routing, len(ids), output.shape[1])
+    scores = torch.cat(log_probs, dim=1).cpu()
+    rows = []
     for row, tokens in enumerate(output[:, width:].tolist()):
         count = next((at + 1 for at, token in enumerate(tokens) if token in sampling.stop_ids), len(tokens))
         its_routes = None if routes is None else routes[row, width - len(prompts[row]) : width + count].clone()

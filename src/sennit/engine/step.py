@@ -1,292 +1,267 @@
-"""One training step, from top to bottom.
+"""A batch's way from `Engine.step` to the optimizer, in the order of this file.
 
-1. `forward_backward` checks the batch and cuts this rank's micro-batches from it.
-2. `run_passes` takes this rank's tokens of each through `forward` and backward: in turn, or as a pipeline's stage.
-3. `update` sums the step's numbers over the ranks, clips, and steps the optimizer.
+1. `forward_backward` checks the batch, counts its labels, and cuts this rank's micro-batches from it.
+2. `run_passes` takes each micro-batch through forward and backward: in turn, or by a pipeline's schedule.
+3. `_forward` is one pass. It runs the model's own `forward`, in which the kinds of parallelism have their patches.
+4. `_objective` divides the pass's summed loss by the whole batch's count, and adds the balance terms.
+5. `update` sums the step's numbers over the ranks, clips the gradients and steps the optimizer.
+
+Evaluation, `predict`, `log_probs` and a teacher take the same way, without gradients, each with its own `Loss`.
 """
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from functools import cache, cached_property, partial, reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from sennit.batching.agreement import BatchChecker
+from sennit.batching.batch import Batch, count_rows, count_tokens, padding_mask, to_device
+from sennit.batching.count import LossCounter
+from sennit.batching.inputs import ModelInputs
+from sennit.batching.micro_batches import Batcher, MicroBatch, RankBatch
 from sennit.core.randomness import Randomness
 from sennit.core.stopwatch import Stopwatch
-from sennit.core.torch_private import tree_map_only
-from sennit.core.weights import weights_in
-from sennit.engine.guards import BlockOrder, check_parameters
-from sennit.engine.report import Report, add_sums, merge
-from sennit.errors import OptionError
-from sennit.model import traits
-from sennit.model.blueprint import Blueprint
-from sennit.model.host_checks import HostChecks
-from sennit.model.separation import is_swayed_by_padding
-from sennit.objective.batch import Batch, MicroBatch, Share, padding_mask
-from sennit.objective.objective import Held, Objective, Tally, Wanted
-from sennit.objective.padding import most_labels, needed_tokens, trimmed
-from sennit.objective.routing import RouterCounts, Routing
-from sennit.objective.trials import Trials
+from sennit.engine.accumulation import Accumulation
+from sennit.engine.documents import DocumentMode
+from sennit.engine.first_batches import FirstBatchTrials
+from sennit.engine.metrics import MetricsReducer, StepMetrics
+from sennit.engine.pass_inputs import PassInputs, PassPreparer
+from sennit.engine.refusals import BlockOrder, check_parameters
+from sennit.engine.report import Report, merge
+from sennit.engine.update import Updater
+from sennit.errors import OptionError, SennitError
+from sennit.losses.base import Loss, PassContext
+from sennit.losses.fused_head import FusedHead
+from sennit.losses.readouts import Readout
+from sennit.model.speed.host_checks import HostChecks
 from sennit.options import Options
 from sennit.parallel.apply import Parallel
-from sennit.parallel.context.documents import next_labels
+from sennit.parallel.blueprint import Blueprint
 from sennit.parallel.expert.rebalance import Rebalancer
-from sennit.parallel.pipeline.apply import Pass
-from sennit.parallel.zero.optimizer import moments_of
-from sennit.parallel.zero.update import LossScale, Updater
+from sennit.parallel.pipeline.apply import Pass, PipelineParallel
+from sennit.parallel.pipeline.stage import StagePass
+from sennit.routing.balancing import Balancing
+from sennit.routing.global_counts import GlobalCounts
+from sennit.routing.recorder import Routing, RoutingRecorder
+from sennit.routing.replay import RouterReplay
 
-log = logging.getLogger("sennit")
+
+@dataclass(frozen=True)
+class BatchState:
+    """What the passes of one batch share."""
+
+    batch: RankBatch
+    loss: Loss
+    metrics: StepMetrics
+    global_counts: GlobalCounts | None
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Step:
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        parallel: Parallel,
-        objective: Objective,
-        optimizer: Any,
-        options: Options,
-        seed: int,
-    ) -> None:
-        self.blueprint, self.parallel, self.objective, self.model = blueprint, parallel, objective, blueprint.model
-        self.world, self.device = parallel.world, parallel.world.device
-        self.storage, self.groups = parallel.storage, parallel.groups
-        scale = LossScale.for_precision(options.precision)
-        self.updater = Updater(blueprint.weights, self.storage, optimizer, options.clip, scale)
-        moments, every = partial(moments_of, optimizer), options.rebalance_every
-        self.rebalancer = Rebalancer(parallel.experts, moments, self.groups.layout, self.world, every)
-        self.randomness = Randomness(seed, self.device, self.groups.along("cp").index)
-        self.stopwatch = Stopwatch(self.device)
-        self._trials = Trials(objective, blueprint, self.world, self.groups, options, self._trial_loss)
-        self.teacher: Step | None = None
-        self.options = options
-        self._skips_padding = traits.is_stock_language_model(blueprint.skeleton)
-        # Rows of other lengths would each need a new graph or schedule, or would get other rotary angles.
-        self.trims_rows = not (options.compile or parallel.pipeline or objective.balancing.rotaries)
-        self._block_order = _block_order(blueprint, parallel)
-        waits = self.device.type != "cpu" and traits.stock_model(self.model) is not None
-        self._host_checks = HostChecks(blueprint.blocks) if waits else None
+    """`parallelize` makes the parts."""
 
-    def forward_backward(self, batch: Batch, local: bool) -> Tally:
+    options: Options
+    blueprint: Blueprint
+    parallel: Parallel
+    # Before the passes.
+    checker: BatchChecker
+    counter: LossCounter
+    batcher: Batcher
+    preparer: PassPreparer
+    # In a pass.
+    inputs: ModelInputs
+    documents: DocumentMode
+    replay: RouterReplay
+    recorder: RoutingRecorder
+    head: FusedHead
+    host_checks: HostChecks | None
+    block_order: BlockOrder | None
+    loss: Loss
+    balancing: Balancing
+    randomness: Randomness
+    # After the passes.
+    accumulation: Accumulation
+    reducer: MetricsReducer
+    updater: Updater
+    rebalancer: Rebalancer
+
+    def __post_init__(self) -> None:
+        self.model = self.blueprint.model
+        self.world = self.parallel.world
+        self.device = self.world.device
+        self.stopwatch = Stopwatch(self.device)
+        self._trials = FirstBatchTrials(self)
+
+    def forward_backward(self, batch: Batch, local: bool) -> StepMetrics:
         if not any(weight.trainable for weight in self.blueprint.weights):
             raise OptionError("This engine has no optimizer, so it cannot train. Use evaluate, log_probs or predict.")
         check_parameters(self.blueprint.weights)
         with self.stopwatch.timing("sync"):
-            tally = self.begin(batch, local)
+            rank_batch = self.cut(batch, local, self.loss)
+        self.accumulation.before_backward()
+        # Each forward inside is timed for itself, so what is left over is backward.
         with torch.enable_grad(), self.stopwatch.timing("backward"):
-            self.run_passes(tally, self.updater.scale.value)
+            metrics = self.run_passes(rank_batch, self.loss, self.updater.scale.value)
         self.randomness.rounds += 1
-        return tally
+        return metrics
 
-    def begin(self, batch: Batch, local: bool, wanted: Wanted = Wanted.LOSS) -> Tally:
-        """The ranks compare their batches and count the labels. Each takes its micro-batches."""
-        task, cutter = self.objective.task, self.objective.cutter
-        row, count = cutter.agree(batch, local), 0.0
-        if self.teacher and wanted is Wanted.LOSS:
-            self.teacher.objective.cutter.agree(_without_routes(batch), local)
-        if row is not None and wanted is Wanted.LOG_PROBS:
-            task.require_labels(row, by_token=True)
-        if row is not None and wanted is Wanted.LOSS:
-            task.require_labels(row)
-            self._trials.run(row, batch, local)
-            count = task.count(batch) if cutter.count_rows(batch) else 0
-        return self.objective.new_tally(cutter.cut(batch, local, row, count), wanted)
+    def cut(self, batch: Batch, local: bool, loss: Loss) -> RankBatch:
+        """A collective: the ranks compare their batches, and each takes its micro-batches."""
+        checked = self.checker.check(batch, local)
+        loss.check(checked)
+        if isinstance(loss, Readout):
+            return self.batcher.cut(checked, count=0)
+        self._trials.run(checked)
+        return self.batcher.cut(checked, self.counter.count(batch) if count_rows(checked.by_row) else 0)
 
-    def run_passes(self, tally: Tally, loss_scale: float | None = None) -> None:
-        """With a `loss_scale`, also runs backward."""
-        if self.teacher and tally.wanted is Wanted.LOSS:
-            tally.taught = self.teacher.teach(tally.share)
-        if self.objective.balancing.is_global and tally.wanted is Wanted.LOSS:
-            self._count_ahead(tally)
-        self._run(tally.share.micro_batches, tally, loss_scale)
+    def run_passes(self, batch: RankBatch, loss: Loss, loss_scale: float | None = None) -> StepMetrics:
+        """With a `loss_scale`, each forward is followed by its backward."""
+        loss = loss.for_batch(batch)
+        global_counts = None
+        if self.balancing.is_global and not isinstance(loss, Readout):
+            global_counts = self._count_ahead(batch, loss)
+        state = BatchState(batch, loss, self.reducer.zeros(batch.count, loss.reports_sums), global_counts)
+        self._run_schedule(batch.micro_batches, state, loss_scale)
+        return state.metrics
 
-    def _count_ahead(self, tally: Tally) -> None:
-        """A global balance term needs the whole batch's counts before the first backward, so passes run ahead for them.
-
-        Outside a pipeline all ranks finish their first forward together, and that one counts for itself.
-        """
-        mine, pipeline = RouterCounts(), self.parallel.pipeline
-        ahead = replace(self.objective.new_tally(tally.share), taught=tally.taught, router_counts=mine)
-        with self.without_gradients(evaluating=False):
-            self._run(tally.share.micro_batches[0 if pipeline else 1 :], ahead, None)
-        tally.router_counts = mine
-
-        @cache
-        def batch_counts() -> RouterCounts:
-            tally.router_counts = None
-            on_host = {key: counts.cpu() for key, counts in mine.items() if self.groups.along("tp").index == 0}
-            return self.to_device(add_sums(self.world.gather_objects(on_host)))
-
-        tally.batch_counts = batch_counts
-        if pipeline:
-            batch_counts()
-
-    def _run(self, micro_batches: list[MicroBatch], tally: Tally, loss_scale: float | None) -> None:
-        pipeline = self.parallel.pipeline
-        if pipeline is None or not micro_batches:
-            for micro in micro_batches:
-                loss = self.forward(self._hold(micro, tally), tally, lambda sums, loss_of: loss_of(sums))
-                if loss_scale is not None:
-                    self.storage.before_backward(is_last=micro is micro_batches[-1])
-                    (loss * loss_scale).backward()
+    def _run_schedule(self, micro_batches: list[MicroBatch], state: BatchState, loss_scale: float | None) -> None:
+        if self.parallel.pipeline and micro_batches:
+            self._run_as_stages(self.parallel.pipeline, micro_batches, state, loss_scale)
             return
+        for micro_batch in micro_batches:
+            objective = self._forward(self.preparer.prepare(micro_batch, state.loss), state)
+            if loss_scale is not None:
+                self.parallel.storage.before_backward(is_last=micro_batch is micro_batches[-1])
+                (objective * loss_scale).backward()
+
+    def _run_as_stages(
+        self, pipeline: PipelineParallel, micro_batches: list[MicroBatch], state: BatchState, loss_scale: float | None
+    ) -> None:
+        """PyTorch's schedule decides when each stage of each micro-batch runs. It calls `_forward` for that."""
         missing = pipeline.scheduler.fitting_count(len(micro_batches)) - len(micro_batches)
         fillers = [replace(micro_batches[-1], is_filler=True)] * missing
-        passes = [
-            Pass(
-                self.objective.task.inputs(held.tokens, held.gives_labels),
-                partial(self.forward, held, tally),
-                partial(self.randomness.of, held.micro.number),
-            )
-            for held in (self._hold(micro, tally) for micro in micro_batches + fillers)
-        ]
-        pipeline.run(passes, sum(self.objective.widths) or 1, loss_scale, self.storage.before_backward)
+        passes = []
+        for micro_batch in micro_batches + fillers:
+            inputs = self.preparer.prepare(micro_batch, state.loss)
+            keywords = self.inputs.keywords(inputs.tokens, state.loss.gives_labels)
+            seeding = partial(self.randomness.of, micro_batch.number)
+            passes.append(Pass(keywords, partial(self._forward, inputs, state), seeding))
+        pipeline.run(passes, self.balancing.width, loss_scale, self.parallel.storage.before_backward)
 
-    def teach(self, share: Share) -> Tally:
-        """Runs a student's micro-batches as far as the head. Only their hidden states are kept."""
-        own = [replace(micro, inputs=_without_routes(micro.inputs)) for micro in share.micro_batches]
-        tally = self.objective.new_tally(replace(share, micro_batches=own), Wanted.TEACHING)
-        tally.head = {} if self.options.zero == 3 else None
-        with self.without_gradients():
-            self.run_passes(tally)
-        return tally
+    def _forward(self, inputs: PassInputs, state: BatchState, stage: StagePass | None = None) -> Any:
+        """The objective of one micro-batch or, from a stage that is not the last, the message for the next."""
+        timing = self.stopwatch.timing("forward") if torch.is_grad_enabled() else nullcontext()
+        with timing, self.randomness.of(inputs.micro_batch.number):
+            # FSDP keeps the head gathered only while its root runs, and a fused loss needs the head.
+            return self.parallel.root(partial(self._forward_in_root, inputs, state, stage))
 
-    def _hold(self, micro: MicroBatch, tally: Tally) -> Held:
-        """Leaves out the padding that nothing needs, and other ranks' tokens."""
-        task, context = self.objective.task, self.parallel.context
-        reads_output = tally.wanted is Wanted.OUTPUTS or (tally.wanted is Wanted.LOSS and task.reads_output)
-        is_own = tally.wanted is Wanted.LOSS and task.uses_own_loss and context.group.size == 1
-        tokens: Batch = task.for_model(micro.inputs)
-        # transformers' own checkpointing, if turned on since, would run a block again without knowing of the padding.
-        may_skip = (
-            not reads_output
-            and self._skips_padding
-            and not any(getattr(block, "gradient_checkpointing", False) for block in self.blueprint.blocks)
-        )
-        is_needed = needed_tokens(tokens) if may_skip else None
-        if is_needed is not None and self._is_swayed_by_padding:
-            is_needed = None
-        if is_needed is not None and self.trims_rows:
-            tokens, is_needed = trimmed(tokens, is_needed)
-        documents = context.documents_of(tokens, reads_padding=reads_output)
-        if not (reads_output or is_own):
-            tokens = {**tokens, "shift_labels": next_labels(tokens)}
-        if documents:
-            tokens, is_needed = documents.share(tokens), documents.own_columns(is_needed, False)
-        gives_labels = is_own or (reads_output and tally.wanted is Wanted.LOSS)
-        return Held(micro, tokens, documents, is_needed, gives_labels, reads_output, may_skip)
-
-    @cached_property
-    def _is_swayed_by_padding(self) -> bool:
-        """Such a model gets its rows just as they came. Rotary angles that follow the length are dealt with apart."""
-        is_swayed = not self.objective.balancing.rotaries and is_swayed_by_padding(self.blueprint.skeleton)
-        if is_swayed:
-            log.warning(
-                "%s gives a row another result when it is padded on the right, and so it does here. To learn what "
-                "inference needs, pad on the left, or use rows with no padding.",
-                type(self.model).__name__,
-            )
-        return is_swayed
-
-    def forward(self, held: Held, tally: Tally, finish: Callable[..., Any]) -> Any:
-        """One micro-batch. `finish` gets the balance terms' sums, and the function that makes the loss from those."""
-        objective, task, micro = self.objective, self.objective.task, held.micro
-        tokens = self.to_device(dict(held.tokens))
-        # Counted as the user gave it, in host memory, so that the host does not wait for the device.
-        count = task.count(micro.inputs) if held.gives_labels and not held.reads_output else None
-        inputs = self.to_model(task.inputs(tokens, held.gives_labels, has_labels=count != 0))
-
-        def then(output: Any, routing: Routing) -> Any:
-            if not micro.is_filler:
-                objective.watch.add_counts(routing, tally.counts)
-                if tally.router_counts is not None:
-                    routing.add_router_counts(tally.router_counts)
-            routing.batch_counts = tally.batch_counts()
-            if held.reads_output and tally.wanted is Wanted.LOSS:
-                objective.show_router_logits(output, routing)
-            task_loss = partial(objective.task_loss, held, tally, output, tokens, count)
-            return finish(objective.term_sums(routing), partial(objective.loss, micro, tally, task_loss))
+    def _forward_in_root(self, inputs: PassInputs, state: BatchState, stage: StagePass | None) -> Any:
+        tokens = to_device(dict(inputs.tokens), self.device)
+        routing = Routing.before_pass(padding_mask(tokens), self.parallel.groups.along("cp"))
+        context = PassContext(inputs.micro_batch, tokens, inputs.documents, routing, self.device)
+        keywords = self.to_model(self.inputs.keywords(tokens, state.loss.gives_labels))
 
         with ExitStack() as during:
-            if torch.is_grad_enabled():
-                during.enter_context(self.stopwatch.timing("forward"))
-            if not held.reads_output:
-                bound = most_labels(held.tokens) if held.skips_padding and count != 0 else None
-                during.enter_context(self.parallel.tensor.fusing_loss(bound))
-            if held.is_needed is not None:
-                during.enter_context(self.parallel.experts.only_for(self.to_device(held.is_needed.flatten())))
-            during.enter_context(self.parallel.context.running(held.documents))
-            during.enter_context(objective.replay.following(tokens.get("routed_experts")))
-            if self._host_checks:
-                unchanged = {key: held.tokens[key] for key in inputs if key in tokens and inputs[key] is tokens[key]}
-                during.enter_context(self._host_checks.until_first_block(inputs, unchanged))
-            return self.call_model((), inputs, padding_mask(tokens), micro.number, then)
+            if not state.loss.reads_output:
+                during.enter_context(self.head.lazy(inputs.most_labels))
+            if inputs.is_needed is not None:
+                during.enter_context(self.parallel.experts.only_for(to_device(inputs.is_needed.flatten(), self.device)))
+            during.enter_context(self.documents.running(inputs.documents))
+            during.enter_context(self.replay.following(tokens.get("routed_experts")))
+            if self.host_checks:
+                during.enter_context(self.host_checks.until_first_block(tokens, inputs.tokens))
+            output = self.call_model((), keywords, routing)
 
-    def call_model(self, args: Any, kwargs: Any, is_token: Tensor | None, number: int, then: Callable[..., Any]) -> Any:
-        """Every pass goes through here, a hand-written loop's too. Returns `then(output, routing)`.
+        if not inputs.micro_batch.is_filler:
+            self.recorder.add_counts(routing, state.metrics.counts)
+        if state.global_counts:
+            state.global_counts.after_forward(routing, inputs.micro_batch.is_filler)
+        balance_sums = self.balancing.sums(routing, self.device)
+        if stage is None:
+            return self._objective(output, balance_sums, context, state)
 
-        `number` picks the pass's random numbers. `then` runs inside FSDP's root, so the head is still gathered.
-        """
+        balance_sums = stage.carried + balance_sums
+        if not stage.is_last:
+            return stage.message(balance_sums)
+        try:
+            return self._objective(output, balance_sums, context, state)
+        except SennitError as error:
+            return stage.fail_later(error)
 
+    def call_model(self, args: Any, kwargs: Any, routing: Routing) -> Any:
+        """The model's own `forward`. What its routers do goes into `routing`. A hand-written loop comes here too."""
         # Where weights stay gathered, one rank may evaluate by itself.
-        may_be_alone = self.storage.stays_gathered and not (torch.is_grad_enabled() and self.model.training)
+        may_be_alone = self.parallel.storage.stays_gathered and not (torch.is_grad_enabled() and self.model.training)
+        in_step = self.block_order.of_a_pass() if self.block_order and not may_be_alone else nullcontext()
+        with self.recorder.recording(routing), in_step:
+            return self.model(*args, **kwargs)
 
-        def run() -> Any:
-            with self._block_order.of_a_pass() if self._block_order and not may_be_alone else nullcontext():
-                return self.model(*args, **kwargs)
+    def _objective(self, output: Any, balance_sums: Tensor, context: PassContext, state: BatchState) -> Tensor:
+        """This micro-batch's part of the whole batch's objective. After this, gradients are only ever summed."""
+        micro_batch = context.micro_batch
+        weight = 0 if micro_batch.is_filler else 1
+        summed_loss, reported = state.loss(output, context)
+        objective = summed_loss * (weight / (state.batch.count or 1))
+        state.metrics.losses[0] += objective.detach()
+        if weight:
+            state.metrics.add_sums(reported)
+        if not self.balancing.terms:
+            return objective
 
-        with self.randomness.of(number), self.objective.watch.watching(is_token, self.groups.along("cp")) as routing:
-            return self.parallel.root(lambda: then(run(), routing))
+        token_share = count_tokens(micro_batch.inputs) / (state.batch.tokens or 1)
+        values = self.balancing.values(balance_sums, token_share, weight)
+        for place, (term, value) in enumerate(zip(self.balancing.terms, values, strict=True), start=1):
+            state.metrics.losses[place] += value.detach()
+            objective = objective + term.weight * value
+        return objective
 
-    def update(self, tallies: Sequence[Tally], earlier: Report | None) -> Report:
-        """`earlier` reports the passes since the last update that are not in `tallies`."""
+    def update(self, *unreported: StepMetrics) -> Report:
+        """`unreported` are of batches whose numbers have not been all-reduced yet. They travel with the norm."""
+        self.accumulation.refuse_stray()
+        by_hand = [self.accumulation.by_hand] if self.accumulation.by_hand else []
         with self.stopwatch.timing("sync"):
-            reports, survey = self.all_reduce(tallies, self.updater.survey(self.device))
-        report = reduce(merge, reports, earlier)
+            mine = self.updater.gradient_stats(self.device)
+            reports, gradient_stats = self.reducer.all_reduce([*unreported, *by_hand], mine)
+        report = reduce(merge, reports, self.accumulation.report)
+
         with self.stopwatch.timing("update"):
-            norm, skipped = self.updater.apply(survey)
+            norm, skipped = self.updater.clip_and_step(gradient_stats)
+        self.accumulation.reset()
+
+        # The routers' counts move the selection biases, and experts between ranks.
         if report and not skipped:
             self.rebalancer.note(report.tokens_per_expert)
-            if self.objective.balancing.bias:
-                self.objective.balancing.bias.update(report.tokens_per_expert)
+            if self.balancing.bias:
+                self.balancing.bias.update(report.tokens_per_expert)
         with self.stopwatch.timing("sync"):
             if self.rebalancer.after_update(self.updater.steps):
-                self.storage.refresh()
+                self.parallel.storage.refresh()
         return replace(report or Report(), grad_norm=norm, skipped=skipped)
 
-    def all_reduce(self, tallies: Sequence[Tally], *others: Tensor) -> tuple[list[Report], Tensor]:
-        """Each tally's report, and the sum of `others`. All travel in one collective, so the host waits once."""
-        # TP ranks have seen the same tokens, and CP ranks have the same losses. So the first speaks for all.
-        tp, cp = (self.groups.along(axis).index for axis in ("tp", "cp"))
-        vectors = [
-            torch.cat([torch.zeros_like(tally.losses) if tp or cp else tally.losses, tally.counts.double() * (not tp)])
-            for tally in tallies
-        ]
-        sums = self.world.everyone.all_reduce(torch.cat([*vectors, *others])).cpu()
-        *by_tally, rest = sums.split([*map(len, vectors), sum(map(len, others))])
-        return list(map(self._report, tallies, by_tally)), rest
+    # Passes without gradients.
 
-    def _report(self, tally: Tally, sums: Tensor) -> Report:
-        loss, *values = sums[: len(tally.losses)].tolist()
-        *layers, dropped = sums[len(tally.losses) :].long().split(self.objective.watch.sizes)
-        terms = {term.name: value for term, value in zip(self.objective.terms, values, strict=True)}
-        counts = tuple(tuple(layer.tolist()) for layer in layers)
-        share = int(dropped) / max(1, sum(map(sum, counts)))
-        tokens, by_rank = round(tally.share.count), self.rebalancer.tokens_per_rank(counts)
-        if self.objective.task.token_loss_fn:
-            speaks = not any(self.groups.along(axis).index for axis in ("tp", "cp"))
-            mine = {name: float(value) for name, value in tally.sums.items() if speaks}
-            terms["sums"] = add_sums(self.world.gather_objects(mine))
-        return Report(loss, tokens=tokens, dropped=share, tokens_per_expert=counts, tokens_per_rank=by_rank, **terms)
-
-    def run_without_gradients(self, tally: Tally, evaluating: bool = True) -> Report:
+    def run_without_gradients(self, batch: RankBatch, loss: Loss, evaluating: bool = True) -> Report:
         with self.without_gradients(evaluating):
-            self.run_passes(tally)
-        return self.all_reduce([tally])[0][0]
+            metrics = self.run_passes(batch, loss)
+        (report,), _ = self.reducer.all_reduce([metrics])
+        return report
+
+    def _count_ahead(self, batch: RankBatch, loss: Loss) -> GlobalCounts:
+        """For `balance="global"`. `routing/global_counts.py` says why the first micro-batch can be left out."""
+        counts = GlobalCounts(self.world, is_duplicate=self.parallel.groups.along("tp").index > 0)
+        ahead = batch.micro_batches if self.parallel.pipeline else batch.micro_batches[1:]
+        discarded = self.reducer.zeros(batch.count, loss.reports_sums)
+        with self.without_gradients(evaluating=False):
+            self._run_schedule(ahead, BatchState(batch, loss, discarded, counts), None)
+        counts.is_running_ahead = False
+        if self.parallel.pipeline:
+            counts.add_up()
+        return counts
 
     @contextmanager
     def without_gradients(self, evaluating: bool = True) -> Iterator[None]:
@@ -300,33 +275,10 @@ class Step:
             for module, training in modes.items():
                 module.training = training
 
-    def _trial_loss(self, share: Share, evaluating: bool) -> float:
-        return self.run_without_gradients(self.objective.new_tally(share), evaluating).loss
-
-    def to_device(self, values: Any) -> Any:
-        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), values)
-
     def to_model(self, values: Any) -> Any:
         """On the device, and floats in the type of a pass."""
-        dtype = self.blueprint.dtype
-        return tree_map_only(
-            Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, self.to_device(values)
-        )
 
+        def cast_floats(tensor: Tensor) -> Tensor:
+            return tensor.to(self.blueprint.dtype) if tensor.is_floating_point() else tensor
 
-def _block_order(blueprint: Blueprint, parallel: Parallel) -> BlockOrder | None:
-    """None where ranks cannot differ: transformers' own code runs every block, and a pipeline has traced them."""
-    layout, model = parallel.groups.layout, blueprint.model
-    if type(model).__module__.startswith("transformers.") or parallel.pipeline:
-        return None
-    with_collectives = [
-        module
-        for module in (*blueprint.blocks, *(layer.module for layer in parallel.experts.layers))
-        if layout.ep * layout.tp > 1 or any(each.gathered_shape for each in weights_in(module, blueprint.weights))
-    ]
-    return BlockOrder(model, with_collectives, parallel.world) if with_collectives else None
-
-
-def _without_routes(batch: Batch) -> Batch:
-    """For a teacher, whose own routers choose. `routed_experts` are the student's."""
-    return {key: value for key, value in batch.items() if key != "routed_experts"}
+        return tree_map_only(Tensor, cast_floats, to_device(values, self.device))

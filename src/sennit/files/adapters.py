@@ -15,10 +15,11 @@ from transformers import GenerationConfig
 from sennit.core.region import Region
 from sennit.errors import ModelError
 from sennit.files.entries import INDEX, SINGLE, entries_of
-from sennit.model.lora import import_peft
-from sennit.model.origin import find_origins
+from sennit.model.building.origin import find_origins
+from sennit.model.lora.wrapping import import_peft
 
-ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 
 
@@ -100,7 +101,8 @@ class AdapterFolder:
             )
         origin = find_origins(base)[base][0]
         for path in (key.removesuffix(".lora_A.weight") for key in keys if key.endswith(".lora_A.weight")):
-            layer, name = base.get_submodule(path), f"{path}.weight"
+            layer = base.get_submodule(path)
+            name = f"{path}.weight"
             values = torch.empty(layer.weight.shape, dtype=origin.source(name).dtype(name))
             origin.source(name).read(name, Region.whole(values.shape), values)
             layer.weight = nn.Parameter(values)

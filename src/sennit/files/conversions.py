@@ -65,11 +65,13 @@ class Conversions(NamedTuple):
 
     @classmethod
     def of(cls, entries: Sequence[Entry], skeleton: Any, expected: Mapping[str, Tensor]) -> "Conversions":
-        transforms, prefix = get_model_conversion_mapping(skeleton), skeleton.base_model_prefix
+        transforms = get_model_conversion_mapping(skeleton)
+        prefix = skeleton.base_model_prefix
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        found, unused = dict[str, Conversion](), []
+        found: dict[str, Conversion] = {}
+        unused = []
         for entry in sorted(entries, key=lambda entry: dot_natural_key(entry.key)):
             target, pattern = rename_source_key(entry.key, renamings, converters, prefix, expected)
             if target not in expected:

@@ -18,11 +18,11 @@ from transformers import PreTrainedModel
 
 from sennit.core.paths import local_path
 from sennit.core.region import Region
-from sennit.core.weights import DTYPES, Weight
+from sennit.core.weights import DTYPES, Precision, Role, Weight
 from sennit.core.world import World
 from sennit.errors import ModelError, OptionError
 from sennit.files.adapters import ADAPTER_FILE
-from sennit.files.checkpoint.base import BaseReader, Reference, describe_packing
+from sennit.files.checkpoint.base import BaseReader, Reference, describe_format
 from sennit.files.checkpoint.state import newest_state
 from sennit.files.checkpoint.tensors import Part, PartReader
 from sennit.files.form import FileForm
@@ -31,11 +31,11 @@ from sennit.files.opening import read_config
 from sennit.files.shards import Shard, in_file_form, plan_shards
 from sennit.files.source import Source
 from sennit.files.writers import AdapterWriter, ModelWriter, Writer
-from sennit.kernels.packing import PackedStack, Packing
-from sennit.model.adapted import factor_names
-from sennit.model.adapter import Adapter
-from sennit.model.building import build_model
-from sennit.model.origin import opened_from
+from sennit.kernels.dequantize.formats import QuantFormat, QuantizedStack
+from sennit.model.building.from_config import build_model
+from sennit.model.building.origin import opened_from
+from sennit.model.lora.adapter import Adapter
+from sennit.model.lora.layers import factor_names
 
 log = logging.getLogger("sennit")
 WEIGHT = "weights/{}"
@@ -63,7 +63,8 @@ def export_model(
     merge: bool = False,
 ) -> None:
     """A collective. A model with an adapter gives that alone, unless it is to be merged."""
-    (skeleton, weights, fetch, adapter, owners, source), asked = contents, _export_dtype(dtype)
+    (skeleton, weights, fetch, adapter, owners, source) = contents
+    asked = _export_dtype(dtype)
     if adapter and merge:
         skeleton, weights, fetch, adapter, owners, source = _merged(contents)
     pieces = [Piece(weight, _type_in_file(weight, asked)) for weight in weights]
@@ -131,7 +132,8 @@ def _assign(
     shards: Mapping[str, Shard], ranks: list[int], owners: Callable[[Piece], Counter[int]]
 ) -> dict[int, list[str]]:
     """Each rank's files. Of the ranks that own much of a file, the one with the least to write so far gets it."""
-    queues, load = {rank: list[str]() for rank in ranks}, Counter[int]()
+    queues = {rank: list[str]() for rank in ranks}
+    load = Counter[int]()
     for file, shard in shards.items():
         owned = sum(map(owners, shard), Counter[int]())
         most = max(owned[rank] for rank in ranks)
@@ -152,7 +154,7 @@ def describe_model(
             "dtype": str(weight.dtype).removeprefix("torch."),
             "may_round": weight.is_parameter and not weight.keep_in_fp32,
         }
-        | ({"packing": describe_packing(weight.packing)} if weight.packing else {})
+        | ({"packing": describe_format(weight.quant_format)} if weight.quant_format else {})
         | ({"base": references[weight]} if weight in references else {})
         for weight in weights
     ]
@@ -177,14 +179,18 @@ def export_checkpoint(
     """Runs in one process, with one file's values in memory at a time."""
     world = World()
     path, state = newest_state(checkpoint, world)
-    reader, weights, references = PartReader(path), [], {}
+    reader = PartReader(path)
+    weights = []
+    references = {}
     for record in state["model"]["weights"]:
-        names, shape = record["names"], torch.Size(record["shape"])
+        names = record["names"]
+        shape = torch.Size(record["shape"])
         stored = reader.stored.get(WEIGHT.format(names[0]), torch.empty(0))
         # The oldest checkpoints do not know their source's types.
         came_in = getattr(torch, record["dtype"]) if "dtype" in record else stored.dtype
-        weights.append(Weight(names, [], shape, came_in, record["may_round"], False, Region.whole(shape)))
-        weights[-1].packing = Packing(**record["packing"]) if "packing" in record else None
+        precision = Precision.OF_PASS if record["may_round"] else Precision.FP32
+        weights.append(Weight(names, [], shape, came_in, Role.FROZEN, precision, Region.whole(shape)))
+        weights[-1].quant_format = QuantFormat(**record["packing"]) if "packing" in record else None
         references[weights[-1]] = record.get("base")
     base_reader = BaseReader(path, trust_remote_code)
 
@@ -193,13 +199,14 @@ def export_checkpoint(
         return base_reader.whole(weight, references[weight])
 
     def fetch(piece: Piece, _rank: int) -> torch.Tensor:
-        weight, value = piece.weight, torch.empty(piece.region.shape, dtype=piece.dtype)
+        weight = piece.weight
+        value = torch.empty(piece.region.shape, dtype=piece.dtype)
         if references[weight]:
             piece.region.take(from_base(weight).values, value)
-        elif packing := weight.packing:
-            words = torch.empty(weight.shape[0], packing.nbytes // 4, dtype=torch.int32)
+        elif quant_format := weight.quant_format:
+            words = torch.empty(weight.shape[0], quant_format.nbytes // 4, dtype=torch.int32)
             reader.fill({WEIGHT.format(weight.name): Part.whole(words)})
-            piece.region.take(PackedStack(words, packing), value)
+            piece.region.take(QuantizedStack(words, quant_format), value)
         else:
             reader.fill({WEIGHT.format(weight.name): Part(weight.shape, piece.region, value)})
         return value

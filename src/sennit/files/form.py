@@ -14,7 +14,7 @@ from sennit.core.weights import Weight
 from sennit.files.conversions import Conversion, Conversions
 from sennit.files.entries import Entry
 from sennit.files.source import Source
-from sennit.model.building import config_levels
+from sennit.model.building.from_config import config_levels
 
 FOR_TRAINING = re.compile(r"output_router_logits|use_cache|gradient_checkpointing|.*(dropout|pdrop|jitter|aux_loss).*")
 
@@ -22,7 +22,8 @@ FOR_TRAINING = re.compile(r"output_router_logits|use_cache|gradient_checkpointin
 class FileForm:
     def __init__(self, skeleton: Any, source: Source | None = None, weights: Sequence[Weight] = ()) -> None:
         """Without a `source` that has weights, the form is what `save_pretrained` would write."""
-        self.skeleton, self.source = skeleton, source
+        self.skeleton = skeleton
+        self.source = source
         by_name = {name: weight for weight in weights for name in weight.names}
         tied = skeleton.all_tied_weights_keys if isinstance(skeleton, PreTrainedModel) else {}
         self._is_untied = any(
@@ -38,7 +39,8 @@ class FileForm:
         self.skeleton = copy.copy(skeleton)
         # As `from_pretrained` notes them, for `revert_weight_conversion`.
         vars(self.skeleton)["_weight_conversions"] = transforms
-        text, shipped = skeleton.config.get_text_config(), source.config.get("text_config") or source.config
+        text = skeleton.config.get_text_config()
+        shipped = source.config.get("text_config") or source.config
         key = text.attribute_map.get("num_hidden_layers", "num_hidden_layers")
         # With fewer layers, the unused tensors are those that the user has cut off.
         if shipped.get(key) in (None, getattr(text, key, None)):
@@ -47,7 +49,8 @@ class FileForm:
     def tensors(self, values: Mapping[Weight, torch.Tensor]) -> dict[str, torch.Tensor]:
         is_stock = isinstance(self.skeleton, PreTrainedModel)
         tied = self.skeleton.all_tied_weights_keys if is_stock else {}
-        plain, converted = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
+        plain: dict[str, torch.Tensor] = {}
+        converted: dict[str, torch.Tensor] = {}
         for weight, value in values.items():
             known = [self._conversions[name] for name in weight.names if name in self._conversions]
             if known and all(each.converter is None for each in known):

@@ -37,9 +37,10 @@ Fetch = Callable[[Piece, int], torch.Tensor | None]
 class Gatherer:
     def __init__(self, weights: Sequence[Weight], parts: Mapping[Weight, Values], world: World) -> None:
         """A collective. `parts` has the held weights' values."""
-        self._parts, self._world = parts, world
+        self._parts = parts
+        self._world = world
         self._owned: dict[Weight, dict[int, Region]] = defaultdict(dict)
-        mine = {index: weight.region for index, weight in enumerate(weights) if weight.held and weight.owned}
+        mine = {index: weight.region for index, weight in enumerate(weights) if weight.owned}
         for rank, regions in enumerate(world.gather_objects(mine)):
             for index, region in regions.items():
                 self._owned[weights[index]][rank] = region
@@ -52,7 +53,8 @@ class Gatherer:
         return elements
 
     def fetch(self, piece: Piece, rank: int) -> torch.Tensor | None:
-        me, group = self._world.rank, self._world.control.handle
+        me = self._world.rank
+        group = self._world.control.handle
         gathered = torch.zeros(piece.region.shape, dtype=piece.dtype) if me == rank else None
         for owner, place, stored in self._blocks(piece):
             if owner == me:
@@ -72,7 +74,8 @@ class Gatherer:
         for owner, region in self._owned[piece.weight].items():
             for place, stored in region.boxes():
                 if (rows := piece.rows) is not None:
-                    start, stop = max(place[0].start, rows.start), min(place[0].stop, rows.stop)
+                    start = max(place[0].start, rows.start)
+                    stop = min(place[0].stop, rows.stop)
                     shift = stored[0].start - place[0].start
                     place = (slice(start - rows.start, stop - rows.start), *place[1:])
                     stored = (slice(start + shift, stop + shift), *stored[1:])
@@ -88,7 +91,8 @@ def masters(weights: Sequence[Weight]) -> dict[Weight, Values]:
 def gather_everywhere(
     weights: Sequence[Weight], parts: Mapping[Weight, Values], world: World
 ) -> dict[str, torch.Tensor]:
-    gatherer, wholes = Gatherer(weights, parts, world), {}
+    gatherer = Gatherer(weights, parts, world)
+    wholes = {}
     for weight in weights:
         whole = gatherer.fetch(Piece(weight, whole_dtype(weight)), 0)
         whole = torch.empty(weight.shape, dtype=whole_dtype(weight)) if whole is None else whole

@@ -13,7 +13,7 @@ from sennit.core.weights import Weight
 from sennit.core.world import World
 from sennit.errors import ModelError
 from sennit.files.reading import CHUNK_ELEMENTS, WeightFiles
-from sennit.model.origin import Origin, find_origins, loaded_from_adapter
+from sennit.model.building.origin import Origin, find_origins, loaded_from_adapter
 from sennit.model.structure import joined
 
 Draw = Callable[[torch.Tensor], object]
@@ -99,11 +99,12 @@ class Loader:
 
 def read_into(weight: Weight, source: Any, name: str) -> None:
     """A weight that is stored in another form is never whole in fp32, unless its source has to draw it so."""
-    region, values = weight.region, weight.values
+    region = weight.region
+    values = weight.values
     if isinstance(values, torch.Tensor):
         source.read(name, region, values)
-    elif weight.packing and isinstance(source, WeightFiles) and source.packing(name) == weight.packing:
-        source.read_packed(name, region, weight.packing.parts(weight.master.zero_()))
+    elif weight.quant_format and isinstance(source, WeightFiles) and source.quant_format(name) == weight.quant_format:
+        source.read_quantized(name, region, weight.quant_format.parts(weight.master.zero_()))
     elif not region.runs or not (isinstance(source, WeightFiles) and source.reads_rows(name)):
         source.read(name, region, whole := torch.empty(region.shape))
         Region.whole(region.shape).take(whole, values)

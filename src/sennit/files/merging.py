@@ -11,9 +11,9 @@ from sennit.files.export import Contents, export_model
 from sennit.files.gather import Piece
 from sennit.files.loading import Loader
 from sennit.files.opening import open_model
-from sennit.model.blueprint import Blueprint
-from sennit.model.origin import opened_from
+from sennit.model.building.origin import opened_from
 from sennit.options import Options
+from sennit.parallel.blueprint import Blueprint
 
 TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 

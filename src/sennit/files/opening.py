@@ -17,10 +17,10 @@ from sennit.files.entries import INDEX, SINGLE
 from sennit.files.hub import download_lock, pin_commit
 from sennit.files.reading import WeightFiles
 from sennit.files.source import WEIGHTS, Source
-from sennit.model.building import build_model, stored_dtype, with_overrides
-from sennit.model.origin import Origin, find_origins
-from sennit.model.resizing import resize_token_embeddings
-from sennit.model.seeding import SeededWeights, initialise_buffers
+from sennit.model.building.from_config import build_model, stored_dtype, with_overrides
+from sennit.model.building.origin import Origin, find_origins
+from sennit.model.building.resizing import resize_token_embeddings
+from sennit.model.building.seeding import SeededWeights, initialise_buffers
 from sennit.options import require_choice, require_count
 
 HUB_KEYWORDS = ("revision", "cache_dir", "token", "local_files_only", "subfolder", "force_download")
@@ -102,10 +102,11 @@ def describe_files(model: Any) -> str:
     origin = find_origins(model)[model][0]
     if origin.files is None:
         return "It starts from random weights."
-    packing, unused = origin.opened_from and origin.opened_from.packing, origin.files.unused
+    quant_format = origin.opened_from and origin.opened_from.quant_format
+    unused = origin.files.unused
     said = (
-        [f"Its {packing.name} weights are unpacked as they are read, but frozen experts stay packed."]
-        if packing
+        [f"Its {quant_format.name} weights are dequantized as they are read, but frozen experts stay quantized."]
+        if quant_format
         else []
     )
     if unused:
@@ -126,7 +127,8 @@ def _make_room_for(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 
 def read_config(name: str, trust_remote_code: bool, hub: dict[str, Any]) -> Any:
     if adapter := AdapterFolder.at(name):
-        name, hub = adapter.base, adapter.hub(hub)
+        name = adapter.base
+        hub = adapter.hub(hub)
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **hub)
     except Exception as error:  # Missing, damaged and invalid configs raise many unrelated types.

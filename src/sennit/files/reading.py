@@ -14,8 +14,8 @@ from sennit.core.weights import list_weights
 from sennit.errors import ModelError
 from sennit.files.conversions import Conversion, Conversions
 from sennit.files.entries import FLOATS, Entry
-from sennit.files.quantized import Packed
-from sennit.kernels.packing import Packing
+from sennit.files.quantized import Quantized
+from sennit.kernels.dequantize.formats import QuantFormat
 
 CHUNK_ELEMENTS = 2**22
 """How much of a tensor is read at once, unless one row or expert has more."""
@@ -23,7 +23,8 @@ CHUNK_ELEMENTS = 2**22
 
 class WeightFiles:
     def __init__(self, entries: list[Entry], skeleton: Any) -> None:
-        self._skeleton, self._expected = skeleton, skeleton.state_dict()
+        self._skeleton = skeleton
+        self._expected = skeleton.state_dict()
         self._conversions: dict[str, tuple[Conversion, str]] = {}
         conversions = Conversions.of(entries, skeleton, self._expected)
         self.unused = [entry.key for entry in conversions.unused]
@@ -46,25 +47,29 @@ class WeightFiles:
         conversion, _ = self._conversions[name]
         return conversion.converter is None or conversion.experts > 0
 
-    def packing(self, name: str) -> Packing | None:
+    def quant_format(self, name: str) -> QuantFormat | None:
         """Of a stack of experts whose codes and scales can be put together as they are."""
         conversion, _ = self._conversions[name]
         entries = [entry for entries in conversion.entries.values() for entry in entries]
-        packings = {entry.packing if isinstance(entry, Packed) else None for entry in entries}
-        if len(packings) > 1 or (packing := packings.pop()) is None or not self.reads_rows(name):
+        quant_formats = {entry.quant_format if isinstance(entry, Quantized) else None for entry in entries}
+        if len(quant_formats) > 1 or (quant_format := quant_formats.pop()) is None or not self.reads_rows(name):
             return None
         if conversion.converter is None:
-            return replace(packing, transposed=packing.transposed != conversion.is_transposed)
+            return replace(quant_format, transposed=quant_format.transposed != conversion.is_transposed)
         _, rows, columns = self._expected[name].shape
-        return replace(packing, rows=rows) if columns == packing.columns and not packing.transposed else None
+        return (
+            replace(quant_format, rows=rows)
+            if columns == quant_format.columns and not quant_format.transposed
+            else None
+        )
 
-    def read_packed(self, name: str, region: Region, parts: Sequence[Tensor]) -> None:
+    def read_quantized(self, name: str, region: Region, parts: Sequence[Tensor]) -> None:
         """Fills the codes and the scales of the region's experts."""
         conversion, made = self._conversions[name]
         for slot, expert in enumerate(region.indices(0)):
             one = range(expert, expert + 1)
             for which, part in enumerate(parts):
-                read = partial(_packed_part, which, None if conversion.converter else one)
+                read = partial(_quantized_part, which, None if conversion.converter else one)
                 found = (
                     conversion.convert(self._skeleton, read, one)[made]
                     if conversion.converter
@@ -77,7 +82,8 @@ class WeightFiles:
         if not region.runs or not self.reads_rows(name):
             region.take(conversion.convert(self._skeleton, _whole)[made], stored)
             return
-        length, done = max(1, CHUNK_ELEMENTS // max(1, math.prod(self._expected[made].shape[1:]))), 0
+        length = max(1, CHUNK_ELEMENTS // max(1, math.prod(self._expected[made].shape[1:])))
+        done = 0
         for rows in (run[start : start + length] for run in region.runs[0] for start in range(0, len(run), length)):
             values = conversion.convert(self._skeleton, _whole if conversion.converter else _rows(rows), rows)[made]
             Region(((range(len(rows)),), *region.runs[1:])).take(values, stored[done : done + len(rows)])
@@ -98,7 +104,7 @@ def _whole(entry: Entry) -> Tensor:
     return entry.read()
 
 
-def _packed_part(which: int, rows: range | None, entry: Any) -> Tensor:
+def _quantized_part(which: int, rows: range | None, entry: Any) -> Tensor:
     """As bytes, since PyTorch cannot stack every type of scale."""
     return entry.read_parts(range(entry.shape[0]) if rows is None else rows)[which].contiguous().view(torch.uint8)
 
@@ -109,7 +115,8 @@ def _rows(rows: range) -> Callable[[Entry], Tensor]:
 
 def _check_shapes(conversion: Conversion, skeleton: Any, expected: dict[str, Tensor]) -> list[str]:
     """Runs the conversion on shapes alone. Returns the names of the tensors that it makes."""
-    first, advice = conversion.first, "Use the config that was saved with these weights."
+    first = conversion.first
+    advice = "Use the config that was saved with these weights."
     for entry in (entry for entries in conversion.entries.values() for entry in entries if entry.dtype not in FLOATS):
         if expected[conversion.target].is_floating_point():
             raise ModelError(

@@ -25,7 +25,8 @@ def plan_shards(form: FileForm, weights: Sequence[Piece]) -> tuple[dict[str, Sha
         numbered = re.match(r".*?(^|\.)\d+\.", piece.weight.name)
         layers.setdefault(numbered[0] if numbered else piece.weight.name.rpartition(".")[0], []).append(piece)
     shards: list[Any] = [shard for layer in layers.values() for shard in _divide(form, layer)]
-    own, size = len(shards), SHARD_BYTES
+    own = len(shards)
+    size = SHARD_BYTES
     for entry in form.carried:
         nbytes = math.prod(entry.shape) * TYPES[entry.dtype].itemsize
         if (size := size + nbytes) > SHARD_BYTES or len(shards) == own:
@@ -59,7 +60,8 @@ def _divide(form: FileForm, layer: Shard) -> list[Shard]:
     if _nbytes(layer) <= SHARD_BYTES:
         return [layer]
     # Some families' files join several weights in one tensor. Those weights do not convert alone, and stay together.
-    expected, alone = _shapes_in_file(form, layer), {piece: _shapes_in_file(form, [piece]) for piece in layer}
+    expected = _shapes_in_file(form, layer)
+    alone = {piece: _shapes_in_file(form, [piece]) for piece in layer}
     uses = Counter(name for shapes in alone.values() for name in shapes)
     separate = {
         piece: shapes
@@ -77,7 +79,8 @@ def _divide(form: FileForm, layer: Shard) -> list[Shard]:
 def _cut_stack(form: FileForm, whole: Piece, shapes: Shapes) -> Iterator[Piece]:
     """Into runs of experts, if the files store those one by one. A tensor of the files cannot be cut."""
     if whole.nbytes > SHARD_BYTES and len(whole.weight.shape) == 3:
-        experts, first = range(whole.weight.shape[0]), whole._replace(rows=range(1))
+        experts = range(whole.weight.shape[0])
+        first = whole._replace(rows=range(1))
         one = _shapes_in_file(form, [first])
         if shapes == {_renumber(name, expert): shape for expert in experts for name, shape in one.items()}:
             # A power of two, so that a run is more often all one rank's.

@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from sennit.errors import ModelError
 from sennit.files.entries import Entry, entries_of, find_file, weight_paths
 from sennit.files.hub import download_lock
-from sennit.files.quantized import Format, format_of, unpacked
+from sennit.files.quantized import Format, dequantized, format_of
 
 log = logging.getLogger("sennit")
 WEIGHT_SUFFIXES = ("safetensors", "bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack", "onnx", "onnx_data", "npz", "ot")
@@ -34,9 +34,9 @@ class Source:
     folder: Path
     config: dict[str, Any]
     """As in its file, before any override."""
-    packing: Format | None
+    quant_format: Format | None
     entries: list[Entry]
-    """With packed tensors as their values. There are none in a folder with no weights."""
+    """With quantized tensors as their values. There are none in a folder with no weights."""
 
     @classmethod
     def open(cls, name: str, hub: dict[str, Any], with_weights: bool = True) -> "Source":
@@ -47,11 +47,15 @@ class Source:
             except ValueError as error:
                 raise ModelError(f"Cannot read {file}: {error}") from None
             # Before the weights, so that a format that cannot be read is not downloaded.
-            packing, paths = (format_of(config, str(file)), weight_paths(name, hub)) if with_weights else (None, [])
+            quant_format, paths = (
+                (format_of(config, str(file)), weight_paths(name, hub)) if with_weights else (None, [])
+            )
         entries = [entry for path in paths for entry in entries_of(path)]
         folder = (file or next(iter(paths), Path(name, "config.json"))).parent.absolute()
         name = os.path.abspath(name) if os.path.isdir(name) else name
-        return cls(name, hub, folder, config, packing, unpacked(entries, packing) if packing else entries)
+        return cls(
+            name, hub, folder, config, quant_format, dequantized(entries, quant_format) if quant_format else entries
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Source":
         return self

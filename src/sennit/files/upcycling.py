@@ -21,10 +21,10 @@ from sennit.errors import ModelError, StorageError
 from sennit.files.export import Contents, export_model
 from sennit.files.gather import Piece
 from sennit.files.opening import has_vocabulary, open_model
-from sennit.model.building import build_model
-from sennit.model.origin import find_origins
-from sennit.model.shrink import PLAIN_EXPERTS, seeded_model, shrink
+from sennit.model.building.from_config import build_model
+from sennit.model.building.origin import find_origins
 from sennit.options import one_of
+from sennit.probe.shrink import PLAIN_EXPERTS, seeded_model, shrink
 
 MOE_FAMILY = {"llama": "mixtral", "mistral": "mixtral", "qwen2": "qwen2_moe", "qwen3": "qwen3_moe"}
 SHARED_WIDTH = 64
@@ -35,7 +35,8 @@ Read = Callable[[str], torch.Tensor]
 def upcycle(name: str, out: Path, experts: int, top_k: int, seed: int, revision: str | None) -> str:
     """Holds one file's values in memory at a time. Returns a summary."""
     dense = open_model(name, seed=seed, revision=revision)
-    origin, family = find_origins(dense)[dense][0], dense.config.model_type
+    origin = find_origins(dense)[dense][0]
+    family = dense.config.model_type
     if family not in MOE_FAMILY or not type(dense).__name__.endswith("ForCausalLM"):
         raise ModelError(
             f"{name} is a {type(dense).__name__}, and no stock MoE family computes the same. "
@@ -55,7 +56,8 @@ def upcycle(name: str, out: Path, experts: int, top_k: int, seed: int, revision:
         origin.files.read(weight, Region.whole(whole.shape), whole)
         return whole
 
-    generator, types = torch.Generator().manual_seed(seed), {origin.files.dtype(weight.name) for weight in weights}
+    generator = torch.Generator().manual_seed(seed)
+    types = {origin.files.dtype(weight.name) for weight in weights}
 
     def fetch(piece: Piece, _rank: int) -> torch.Tensor:
         value = torch.empty(piece.region.shape, dtype=piece.dtype)
@@ -70,7 +72,8 @@ def upcycle(name: str, out: Path, experts: int, top_k: int, seed: int, revision:
 
 
 def _moe_like(dense: Any, experts: int, top_k: int, device: str) -> Any:
-    config, kind = dense.config, transformers.CONFIG_MAPPING[MOE_FAMILY[dense.config.model_type]]
+    config = dense.config
+    kind = transformers.CONFIG_MAPPING[MOE_FAMILY[dense.config.model_type]]
     values = config.to_dict() | {"architectures": None, "head_dim": dense.model.layers[0].self_attn.head_dim}
     values |= {"num_experts": experts, "num_local_experts": experts, "num_experts_per_tok": top_k}
     values |= {"moe_intermediate_size": config.intermediate_size, "shared_expert_intermediate_size": SHARED_WIDTH}
@@ -86,7 +89,8 @@ def _moe_like(dense: Any, experts: int, top_k: int, device: str) -> Any:
 
 
 def _grown(moe: Any, read: Read, generator: torch.Generator, name: str) -> torch.Tensor:
-    shape, (layer, is_mlp, part) = moe.get_parameter(name).shape, name.partition(".mlp.")
+    shape = moe.get_parameter(name).shape
+    (layer, is_mlp, part) = name.partition(".mlp.")
     if not is_mlp:
         return read(name)
     if part.startswith("experts."):
@@ -101,7 +105,8 @@ def _grown(moe: Any, read: Read, generator: torch.Generator, name: str) -> torch
 def _require_same_function(config: Any, name: str) -> None:
     """The two families may read a setting differently, as with a window in only some layers. Small copies show it."""
     dense: Any = seeded_model(shrink(config)).eval()
-    moe, generator = _moe_like(dense, 4, 2, "cpu").eval(), torch.Generator().manual_seed(0)
+    moe = _moe_like(dense, 4, 2, "cpu").eval()
+    generator = torch.Generator().manual_seed(0)
     for path, parameter in moe.named_parameters():
         parameter.copy_(_grown(moe, dense.get_parameter, generator, path))
     ids = torch.randint(dense.config.vocab_size, (1, 24), generator=generator)

@@ -23,7 +23,7 @@ from sennit.files.entries import INDEX, SINGLE, TYPES, Entry
 from sennit.files.form import FileForm
 from sennit.files.gather import Piece
 from sennit.files.shards import Shard, in_file_form
-from sennit.model.adapter import Adapter
+from sennit.model.lora.adapter import Adapter
 
 ADAPTER_FILES = r"adapter_(config\.json|model\.safetensors)"
 
@@ -131,7 +131,8 @@ class ModelWriter(Writer):
         return {file: self._written[file] for file in self.carried}
 
     def _describe(self, written: Mapping[str, Mapping[str, int]]) -> Path:
-        draft, total = self._draft, sum(sum(sizes.values()) for sizes in written.values())
+        draft = self._draft
+        total = sum(sum(sizes.values()) for sizes in written.values())
         files = {name: file for file, sizes in written.items() for name in sizes}
         (draft / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
         if isinstance(skeleton := self.form.skeleton, PreTrainedModel):

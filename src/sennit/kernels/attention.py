@@ -32,7 +32,8 @@ def cudnn_attention(is_wanted: bool) -> Iterator[None]:
 
     They are the fastest on Hopper and Blackwell, but plan anew for each shape, at about a second each.
     """
-    before, outermost = torch.backends.cuda.cudnn_sdp_enabled(), _user_allows_cudnn.get()
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    outermost = _user_allows_cudnn.get()
     is_allowed = before if outermost is None else outermost
     token = _user_allows_cudnn.set(is_allowed)
     torch.backends.cuda.enable_cudnn_sdp(is_wanted and is_allowed)
@@ -78,11 +79,13 @@ def attend_rows(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, is_
 
 def reference(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
     """The plain formula, on [documents, heads, length, width]. Backward computes each block's scores again."""
-    (documents, heads, length, _), window = query.shape, pattern.window or query.shape[2]
+    (documents, heads, length, _) = query.shape
+    window = pattern.window or query.shape[2]
     key, value = (_for_each_head(each, heads) for each in (key, value))
 
     def block(queries: Tensor, start: int) -> Tensor:
-        first, stop = max(0, start - window + 1), start + queries.shape[2]
+        first = max(0, start - window + 1)
+        stop = start + queries.shape[2]
         scores = (queries @ key[:, :, first:stop].mT).float() * pattern.scale
         scores = (scores / pattern.softcap).tanh() * pattern.softcap if pattern.softcap else scores
         places = torch.arange(first, stop, device=query.device)
@@ -102,8 +105,10 @@ def reference(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Te
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
     """Through PyTorch's fused attention, which knows neither sinks nor windows, and wants all widths the same."""
-    (_, heads, length, width), value_width = query.shape, value.shape[-1]
-    window, sink = pattern.window or length, None
+    (_, heads, length, width) = query.shape
+    value_width = value.shape[-1]
+    window = pattern.window or length
+    sink = None
     # On a GPU only the flash kernel takes fewer key heads than query heads, and it takes no mask.
     if pattern.sinks is not None or not (query.is_cpu or (_has_flash_kernel(query, value) and length <= window)):
         key, value = (_for_each_head(each, heads) for each in (key, value))
@@ -117,7 +122,8 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tenso
     def run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         rows = query.shape[2]
         if sink is not None:
-            key, value = torch.cat([sink.expand(len(key), -1, -1, -1), key], 2), F.pad(value, (0, 0, 1, 0))
+            key = torch.cat([sink.expand(len(key), -1, -1, -1), key], 2)
+            value = F.pad(value, (0, 0, 1, 0))
             query = F.pad(query, (0, 0, 1, 0)) if mask is None else query
         settings = {"scale": pattern.scale, "enable_gqa": key.shape[1] < heads}
         with kept_attention(pattern.dropout):

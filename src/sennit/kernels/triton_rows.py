@@ -38,7 +38,8 @@ def with_dense_rows(matrix: Tensor) -> Tensor:
 def gather_rows(source: Tensor, tokens: Tensor) -> Tensor:
     """`source[tokens]`"""
     source = with_dense_rows(source)
-    count, width = len(tokens), source.shape[1]
+    count = len(tokens)
+    width = source.shape[1]
     result = source.new_empty(count, width)
     _gather[grid_of(count, width)](source, tokens.contiguous(), result, count, source.stride(0), width, **tiling(width))
     return result
@@ -47,7 +48,8 @@ def gather_rows(source: Tensor, tokens: Tensor) -> Tensor:
 def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
     """For each token, the sum of the rows that `places` [tokens, k] names. A place of -1 is empty."""
     rows = with_dense_rows(rows)
-    (count, k), width = places.shape, rows.shape[1]
+    (count, k) = places.shape
+    width = rows.shape[1]
     result = rows.new_empty(count, width)
     # Left to itself, the assembler spills a register to reach a round number.
     settings = tiling(width) | {"maxnreg": 128}

@@ -1,1 +1,1 @@
-"""What we learn of a model, and what we do to it. Nothing here knows about other ranks."""
+"""What we read off a model's structure, and what we do to the model. Trials on it are in `probe/`."""

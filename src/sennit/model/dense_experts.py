@@ -5,15 +5,13 @@ experts on all copies. Here the router shows the block only the chosen scores, s
 those copies, and the experts are told whose they are.
 """
 
-import copy
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sennit.core.randomness import seeded
-from sennit.core.world import HOST
+from sennit.errors import ModelError
 
 
 class _Chosen(nn.Module):
@@ -57,20 +55,9 @@ def has_row_for_each_choice(experts: nn.Module) -> bool:
     return isinstance(experts, _Chosen)
 
 
-def route_dense_experts(model: nn.Module) -> None:
-    """The model computes what it did. A block for which a trial does not show that stays as it is."""
-    verdicts: dict[type, bool] = {}
-    for block in model.modules():
-        experts: Any = getattr(block, "experts", None)
-        if is_dense_experts(experts) and not isinstance(experts, _Chosen):
-            if type(block) not in verdicts:
-                verdicts[type(block)] = _gives_the_same(block)
-            if verdicts[type(block)]:
-                _route(block)
-
-
-def _route(block: Any) -> None:
-    choices, block.experts.__class__ = _Choices(), _chosen_class(block.experts.__class__)
+def route_block(block: Any) -> None:
+    choices = _Choices()
+    block.experts.__class__ = _chosen_class(block.experts.__class__)
     block.router.register_forward_hook(choices.note)
     block.experts.register_forward_pre_hook(choices.add)
 
@@ -80,21 +67,7 @@ def _chosen_class(kind: Any) -> type:
     return type(kind.__name__, (_Chosen, kind), {})
 
 
-@torch.no_grad()
-def _gives_the_same(block: Any) -> bool:
-    """On a copy whose experts are four values wide."""
-    try:
-        with seeded(0, HOST):
-            count, _, hidden = block.experts.down_proj.shape
-            shapes = {each: each.shape for each in (*block.router.parameters(), *block.experts.parameters())}
-            shapes |= {block.experts.gate_up_proj: (count, hidden, 8), block.experts.down_proj: (count, 4, hidden)}
-            values: dict[int, Any] = {id(each): nn.Parameter(torch.randn(shapes[each]) / 8) for each in shapes}
-            twin, tokens = (
-                copy.deepcopy(block, values | {id(block.shared_expert): nn.Tanh()}),
-                torch.randn(1, 4, hidden),
-            )
-            expected = twin.eval()(tokens)[0]
-            _route(twin)
-            return bool((twin(tokens)[0] - expected).norm() <= 1e-5 * expected.norm())
-    except Exception:  # A block of another shape can fail in any way.
-        return False
+def require_routed_if_adapted(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if is_dense_experts(module) and hasattr(module, "lora_scales") and not has_row_for_each_choice(module):
+            raise ModelError(f"{path} cannot run on the expert kernel, which adds the updates. Adapt other layers.")

@@ -29,7 +29,8 @@ def _choose_by_device(value: Any) -> None:
     if isinstance(value, nn.Module) and "func" in cells:
         _choose_by_device(cells["func"].cell_contents)
     elif {"implementation", "torch_function"} <= cells.keys() and "supported_devices" not in cells:
-        packaged, plain = cells["implementation"].cell_contents, cells["torch_function"].cell_contents
+        packaged = cells["implementation"].cell_contents
+        plain = cells["torch_function"].cell_contents
         if packaged is not plain and getattr(packaged, "func", None) is not _by_device:
             cells["implementation"].cell_contents = partial(_by_device, packaged, plain)
 

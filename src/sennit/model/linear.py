@@ -1,13 +1,10 @@
-"""Recognises linear layers, and gives the plain ones the CPU's fastest products."""
+"""Recognises linear layers."""
 
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from sennit.core.weights import own_parameters
-from sennit.kernels.cpu.matmul import tuned_linear
-from sennit.model.patches import Patch, replace_forward
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -24,11 +21,6 @@ def widths(linear: Any) -> tuple[int, int]:
     """Of the input and the output."""
     dim = output_dim(linear)
     return linear.weight.shape[1 - dim], linear.weight.shape[dim]
-
-
-def tune_linear_layers(model: nn.Module) -> None:
-    for module in filter(is_plain_linear, model.modules()):
-        replace_forward(module, Patch.KERNEL, partial(tuned_linear, module))
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -22,14 +22,15 @@ class Patch(IntEnum):
     """The same result, sooner."""
     SHARDING = 2
     """This rank's share of the work, and its collectives."""
-    COMPILE = 3
-    ATTENTION_BACKEND = 4
+    LAZY_LOGITS = 3
+    COMPILE = 4
+    ATTENTION_BACKEND = 5
     """It and the next three are inside activation checkpointing, so that they hold in a block's second run too."""
-    ROUTER_REPLAY = 5
-    DOCUMENTS = 6
-    PAGING = 7
-    ACTIVATION_CHECKPOINTING = 8
-    CALLER = 9
+    ROUTER_REPLAY = 6
+    DOCUMENTS = 7
+    PAGING = 8
+    ACTIVATION_CHECKPOINTING = 9
+    CALLER = 10
     """Watches or redirects calls."""
 
 

@@ -32,6 +32,10 @@ def find_block_lists(model: nn.Module) -> list[list[nn.Module]]:
     return [blocks for blocks in found if any(map(is_stock_block, blocks))] or found
 
 
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    return [block for blocks in find_block_lists(model) for block in blocks]
+
+
 def check_model(model: nn.Module, weights: list[Weight], ranks: int, trains: bool = True) -> None:
     if trains and not any(weight.trainable for weight in weights):
         raise ModelError("The model has no trainable parameter. Set requires_grad on those that should learn.")

@@ -23,7 +23,8 @@ def modules_in_towers(model: nn.Module) -> set[nn.Module]:
 
 def _beside_text(stock: Any) -> dict[str, nn.Module]:
     try:
-        embedding, head = stock.get_input_embeddings(), stock.get_output_embeddings()
+        embedding = stock.get_input_embeddings()
+        head = stock.get_output_embeddings()
     except (NotImplementedError, AttributeError):
         return {}
     text = [child for child in stock.children() if embedding in child.modules()]

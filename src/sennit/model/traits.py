@@ -53,6 +53,13 @@ def training_keywords(model: nn.Module) -> dict[str, Any]:
     return {key: False for key in ("use_cache", "output_router_logits") if getattr(config, key, False)}
 
 
+def stop_ids(generation_config: Any) -> tuple[int, ...]:
+    stops = generation_config.eos_token_id
+    if stops is None:
+        return ()
+    return tuple(stops) if isinstance(stops, list) else (stops,)
+
+
 def vocabulary_size(model: nn.Module) -> int | None:
     stock = stock_model(model)
     if stock is None or stock.main_input_name != "input_ids":
@@ -77,7 +84,8 @@ def find_routers(model: nn.Module) -> list[tuple[nn.Module, int]]:
     for stock in inner_stock_models(model):
         recorders = (stock._can_record_outputs or {}).get("router_logits", [])
         for recorder in recorders if isinstance(recorders, list) else [recorders]:
-            kind, layer_name = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None)
+            kind = getattr(recorder, "target_class", recorder)
+            layer_name = getattr(recorder, "layer_name", None)
             for path, module in stock.named_modules():
                 is_kind = isinstance(kind, type) and isinstance(module, kind)
                 if is_kind and (layer_name is None or f".{layer_name.strip('.')}." in f".{path}."):

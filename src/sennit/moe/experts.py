@@ -18,7 +18,9 @@ from sennit.kernels.experts.operands import ExpertsSpec, Routes, Stacks
 class GatedExperts(nn.Module):
     """SwiGLU MLPs in two stacked weights, for the fused kernel."""
 
-    has_gate, has_bias, is_transposed = True, False, False
+    has_gate = True
+    has_bias = False
+    is_transposed = False
     _apply_gate = GatedSilu()
 
     def __init__(self, experts: int, hidden: int, width: int) -> None:
@@ -37,7 +39,8 @@ class GatedMLP(nn.Module):
 
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = nn.Linear(hidden, width, bias=False), nn.Linear(hidden, width, bias=False)
+        self.gate_proj = nn.Linear(hidden, width, bias=False)
+        self.up_proj = nn.Linear(hidden, width, bias=False)
         self.down_proj = nn.Linear(width, hidden, bias=False)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -62,7 +65,8 @@ def run_modules(
     """An expert with no token still runs, so that its gradient is zero, and not missing, wherever it lives."""
     routes = Routes.sort(top_k_index, len(experts))
     ends = [0, *routes.ends.tolist()]
-    tokens, counts = routes.tokens[: ends[-1]], torch.tensor(ends).diff().tolist()
+    tokens = routes.tokens[: ends[-1]]
+    counts = torch.tensor(ends).diff().tolist()
     rows = hidden.index_select(0, tokens)  # [routed, hidden]
     if experts:
         rows = torch.cat([run_expert(expert, part) for expert, part in zip(experts, rows.split(counts), strict=True)])

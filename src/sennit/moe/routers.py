@@ -67,12 +67,15 @@ class Router(nn.Module):
     def __init__(self, hidden: int, experts: int, k: int, options: RouterOptions) -> None:
         super().__init__()
         options.check(experts, k)
-        self.experts, self.k, self.options = experts, k, options
+        self.experts = experts
+        self.k = k
+        self.options = options
         self.weight = nn.Parameter(torch.empty(experts, hidden).uniform_(-1, 1) * hidden**-0.5)
         self.register_buffer("selection_bias", torch.zeros(experts))
 
     def forward(self, hidden: torch.Tensor, is_token: torch.Tensor | None = None) -> Routed:
-        options, hidden = self.options, hidden.float()
+        options = self.options
+        hidden = hidden.float()
         with torch.autocast(hidden.device.type, enabled=False):
             if self.training and options.jitter:
                 hidden = hidden * torch.empty_like(hidden).uniform_(1 - options.jitter, 1 + options.jitter)
@@ -122,7 +125,8 @@ class Router(nn.Module):
 
 def queue_places(top_k_index: torch.Tensor, priority: torch.Tensor | None = None) -> torch.Tensor:
     """Each choice's place among those for the same expert: by falling priority, then in the order of the tensor."""
-    flat, numbers = top_k_index.flatten(), torch.arange(top_k_index.numel(), device=top_k_index.device)
+    flat = top_k_index.flatten()
+    numbers = torch.arange(top_k_index.numel(), device=top_k_index.device)
     order = numbers if priority is None else priority.flatten().argsort(descending=True, stable=True)
     experts, by_expert = flat[order].sort(stable=True)
     places = numbers - torch.searchsorted(experts, experts)

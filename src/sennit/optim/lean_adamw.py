@@ -52,13 +52,15 @@ class LeanAdamW(torch.optim.Optimizer):
     def _update(self, parameter: Any, group: dict[str, Any], record: Weight | None) -> None:
         if parameter.dtype not in (torch.float32, torch.bfloat16) or not parameter.is_contiguous():
             raise ModelError(f"LeanAdamW takes dense fp32 and bf16 parameters, and got one of {parameter.dtype}.")
-        state, values = self.state[parameter], record and record.values
+        state = self.state[parameter]
+        values = record and record.values
         step = state["step"] = state.get("step", 0) + 1
         tensors = [parameter.grad.float().contiguous(), *(self._state(parameter, key) for key in list(STATE_TYPES)[:2])]
         tensors.append(parameter)
         if parameter.dtype == torch.bfloat16:
             tensors.append(values.remainder if isinstance(values, SplitMaster) else self._state(parameter, "remainder"))
-        (beta1, beta2), lr = group["betas"], float(group["lr"])
+        (beta1, beta2) = group["betas"]
+        lr = float(group["lr"])
         rates = Rates(
             *(beta1, 1 - beta1, beta2, 1 - beta2, (1 - beta2**step) ** -0.5, group["eps"]),
             decay=1 - lr * group["weight_decay"],
@@ -72,7 +74,8 @@ class LeanAdamW(torch.optim.Optimizer):
         update(rates, *keys, *(each.view(len(starts), len(columns)) for each in tensors))
 
     def _state(self, parameter: Tensor, key: str) -> Tensor:
-        state, dtype = self.state[parameter], STATE_TYPES[key]
+        state = self.state[parameter]
+        dtype = STATE_TYPES[key]
         state[key] = state[key].to(dtype).contiguous() if key in state else torch.zeros_like(parameter, dtype=dtype)
         return state[key]
 

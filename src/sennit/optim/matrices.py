@@ -44,11 +44,13 @@ class MatrixExchange:
                 found.setdefault(name, CutWeight(name, shape, [])).parts.append(Part(rank, region, owned))
         # Weights of a size go together, so that no rank waits long for another.
         by_size = sorted(found.values(), key=lambda each: each.shape.numel())
-        self._regions, self.cut = regions, {each.name: each for each in by_size if _is_cut(each)}
+        self._regions = regions
+        self.cut = {each.name: each for each in by_size if _is_cut(each)}
 
     def rounds(self) -> list[list[CutWeight]]:
         """In a round, rank i works on the weight at place i. So it never holds more than one whole."""
-        weights, size = list(self.cut.values()), self._world.size
+        weights = list(self.cut.values())
+        size = self._world.size
         return [weights[start : start + size] for start in range(0, len(weights), size)]
 
     def map(
@@ -59,7 +61,8 @@ class MatrixExchange:
         dtype: torch.dtype,
     ) -> dict[str, Tensor]:
         """One round. From this rank's parts of some tensors, its parts of what `function` makes of the wholes."""
-        rank, device = self._world.rank, self._world.device
+        rank = self._world.rank
+        device = self._world.device
         held = {at: part for at, weight in enumerate(weights) for part in weight.parts if part.rank == rank}
         task = weights[rank] if rank < len(weights) else None
         holders = {part.rank: part for part in task.parts} if task else {}
@@ -78,7 +81,8 @@ class MatrixExchange:
 
     def _exchange(self, sent: Mapping[int, Tensor], due: Mapping[int, Part], dtype: torch.dtype) -> dict[int, Tensor]:
         """Both are by the other rank."""
-        ranks, device = range(self._world.size), self._world.device
+        ranks = range(self._world.size)
+        device = self._world.device
         flat = [sent[at].flatten().to(device, dtype) for at in sorted(sent)]
         sizes = [due[at].region.shape.numel() if at in due else 0 for at in ranks]
         arrived = self._world.everyone.all_to_all(

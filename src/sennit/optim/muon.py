@@ -15,7 +15,8 @@ from sennit.optim.matrices import MatrixExchange
 from sennit.options import require_choice, require_count, require_fraction, require_number
 
 # The quintic of Jordan et al., as torch.optim.Muon has it.
-COEFFICIENTS, LEAST_NORM = (3.4445, -4.7750, 2.0315), 1e-7
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+LEAST_NORM = 1e-7
 ELEMENTS_AT_ONCE = 2**26
 NOT_FOR_MUON = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -49,7 +50,8 @@ class Muon(torch.optim.Optimizer):
         require_choice("adjust_lr_fn", adjust_lr_fn, ("original", "match_rms_adamw", None))
         require_choice("precision", precision, ("bf16", "fp32"))
         if isinstance(params, nn.Module):
-            matrices, trainable = hidden_matrices(params), [each for each in params.parameters() if each.requires_grad]
+            matrices = hidden_matrices(params)
+            trainable = [each for each in params.parameters() if each.requires_grad]
             params = [
                 {"params": [each for each in trainable if (each in matrices) == use_muon], "use_muon": use_muon}
                 for use_muon in (True, False)
@@ -77,7 +79,8 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     def _step_whole_matrices(self, parameter: Tensor, group: dict[str, Any], device: torch.device) -> None:
-        direction, shape = self._direction(parameter, group), parameter.shape[-2:]
+        direction = self._direction(parameter, group)
+        shape = parameter.shape[-2:]
         # A GPU needs many experts at once to be busy. A CPU does not, and its rounding may follow their number.
         count = max(1, ELEMENTS_AT_ONCE // shape.numel()) if device.type != "cpu" else 1
         pieces = (each.view(-1, *shape).split(count) for each in (parameter, direction.contiguous()))
@@ -125,7 +128,8 @@ class Muon(torch.optim.Optimizer):
         if "exp_avg" not in state:
             state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(parameter))
             state.update(exp_avg_sq=torch.zeros_like(parameter))
-        (beta1, beta2), rates = group["betas"], {key: group[key] for key in ("lr", "weight_decay", "eps")}
+        (beta1, beta2) = group["betas"]
+        rates = {key: group[key] for key in ("lr", "weight_decay", "eps")}
         tensors = [parameter], [parameter.grad], [state["exp_avg"]], [state["exp_avg_sq"]], list[Tensor]()
         adamw(*tensors, [state["step"]], amsgrad=False, beta1=beta1, beta2=beta2, maximize=False, **rates)
 
@@ -142,14 +146,15 @@ def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
 
 def orthogonalize(matrices: Tensor, group: Mapping[str, Any]) -> Tensor:
     """[..., rows, columns]: each matrix with its singular values brought close to 1, by Newton-Schulz steps."""
-    (a, b, c), (rows, columns) = COEFFICIENTS, matrices.shape[-2:]
+    (a, b, c) = COEFFICIENTS
+    (rows, columns) = matrices.shape[-2:]
     x = matrices.to(DTYPES[group["precision"]]).reshape(-1, rows, columns).squeeze(0)
     x = x.mT if rows > columns else x
     x = x / torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True).clamp(min=LEAST_NORM)
-    add_product = torch.addmm if x.ndim == 2 else torch.baddbmm
+    add_matmul = torch.addmm if x.ndim == 2 else torch.baddbmm
     for _ in range(group["ns_steps"]):
         gram = x @ x.mT
-        x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        x = add_matmul(x, add_matmul(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.mT if rows > columns else x).reshape(matrices.shape)
 
 
@@ -158,7 +163,8 @@ def _gets_muon(parameter: Tensor, group: Mapping[str, Any]) -> bool:
 
 
 def _move(stored: Tensor, update: Tensor, group: Mapping[str, Any], matrix: torch.Size) -> None:
-    (rows, columns), lr = matrix, float(group["lr"])
+    (rows, columns) = matrix
+    lr = float(group["lr"])
     matches_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
     scale = 0.2 * math.sqrt(max(matrix)) if matches_adamw else math.sqrt(max(1, rows / columns))
     stored.mul_(1 - lr * group["weight_decay"]).add_(update.to(stored.device), alpha=-lr * scale)

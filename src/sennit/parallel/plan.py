@@ -9,14 +9,15 @@ from torch import nn
 from sennit.core.groups import Groups
 from sennit.core.weights import Weight, own_parameters, weights_in
 from sennit.model import traits
-from sennit.model.blueprint import Blueprint
 from sennit.options import Options
+from sennit.parallel.blueprint import Blueprint
 from sennit.parallel.context.plan import ContextPlan
 from sennit.parallel.expert.plan import ExpertPlan
-from sennit.parallel.pipeline.plan import PipelinePlan, Survey
+from sennit.parallel.pipeline.plan import ModelTrace, PipelinePlan
 from sennit.parallel.tensor.plan import TensorPlan
-from sennit.parallel.tensor.tables import find_heads, tables_read_directly
+from sennit.parallel.tensor.tables import find_heads
 from sennit.parallel.zero.plan import ZeroPlan
+from sennit.probe.usage import tables_read_directly
 
 
 class Plans(NamedTuple):
@@ -39,11 +40,12 @@ class Plans(NamedTuple):
         may_look_up: bool = False,
     ) -> "Plans":
         """Refuses what cannot be laid out correctly. It needs no ranks, and leaves the model as it is."""
-        experts, tensor = ExpertPlan(blueprint, options), TensorPlan(blueprint, options.tp, tp_plan)
-        pipeline = PipelinePlan(Survey(blueprint.skeleton, example), options).rehearse() if options.pp > 1 else None
+        experts = ExpertPlan(blueprint, options)
+        tensor = TensorPlan(blueprint, options.tp, tp_plan)
+        pipeline = PipelinePlan(ModelTrace(blueprint.skeleton, example), options).rehearse() if options.pp > 1 else None
         has_replicas = ranks > options.tp * options.pp
         zero = plan_zero(blueprint, options, may_look_up) if has_replicas else plain_zero(blueprint, options)
-        return cls(ContextPlan(blueprint.skeleton, options.cp), pipeline, experts, tensor, zero)
+        return cls(ContextPlan(blueprint, options.cp), pipeline, experts, tensor, zero)
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
         for plan in filter(None, cast(Any, self)):

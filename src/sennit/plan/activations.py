@@ -14,18 +14,16 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from sennit.core.torch_private import tree_leaves
-from sennit.core.world import HOST, Group
-from sennit.model.attention import use_portable_attention
-from sennit.model.ghost import SkipProducts, example_inputs, ghost_of
-from sennit.model.norms import plain_norms
+from sennit.core.world import HOST
+from sennit.model.block_calls import BlockCalls
+from sennit.model.documents.documents import Documents
+from sennit.model.documents.mixers import Mixer
+from sennit.model.documents.runner import DocumentRunner
 from sennit.model.patches import Forward, Patch, wrap_forward
-from sennit.model.separation import ON_THE_CPU
 from sennit.model.structure import find_experts, is_within
-from sennit.parallel.context.documents import Documents
-from sennit.parallel.context.mixers import Mixer
-from sennit.parallel.context.runner import Runner
-from sennit.parallel.pipeline.blocks import Blocks
-from sennit.parallel.pipeline.probe import signature
+from sennit.probe.ghost import PORTABLE, SkipMatmuls, example_inputs, ghost_of, use_portable_attention
+from sennit.probe.norms import find_plain_norms
+from sennit.probe.stages import signature
 
 OUTSIDE = ""
 SHORT = 64
@@ -63,15 +61,15 @@ def measure(
     """
     ghost = ghost_of(model, HOST, dtype).train()
     use_portable_attention(ghost)
-    for path, *_ in plain_norms(model) if device == "cuda" else ():
+    for path, *_ in find_plain_norms(model) if device == "cuda" else ():
         wrap_forward(ghost.get_submodule(path), Patch.KERNEL, partial(partial, _fused_norm))
     config = model.config.get_text_config()
     chunk = getattr(config, "chunk_size", None) or getattr(config, "mamba_chunk_size", None) or SHORT
     lengths = min(chunk, max(1, length // 3)) * np.arange(1, 4)
     mixing = mixers or {}
-    meter = _Meter(ghost, blocks, split, list(mixing), None if mixers is None else Runner(ghost, mixers))
+    meter = _Meter(ghost, blocks, split, list(mixing), None if mixers is None else DocumentRunner(ghost, mixers))
     attention = _FusedAttention() if device == "cuda" else nullcontext()
-    with torch.enable_grad(), torch.random.fork_rng(devices=[]), SkipProducts(), attention:
+    with torch.enable_grad(), torch.random.fork_rng(devices=[]), SkipMatmuls(), attention:
         runs = [meter.run(int(each)) for each in lengths]
     # Attention that is not fused keeps scores that grow with the square of the length.
     blend = np.linalg.solve(np.vander(lengths.astype(float), 3).T, [length**2, length, 1])
@@ -83,7 +81,7 @@ def measure(
         linear = 2 if sizes[3] > 1.1 * scaled[3] else 4
         sizes[:linear] = scaled[:linear]
     # Rows may be padded or packed. Only flash attention and attention by document then do without a mask.
-    is_masked = mixers is None and model.config._attn_implementation in ON_THE_CPU
+    is_masked = mixers is None and model.config._attn_implementation in PORTABLE
     masked = {
         block for block in blocks if is_masked or any(is_within(p, block) and mixing[p].takes_mask for p in mixing)
     }
@@ -98,11 +96,14 @@ class _Meter:
         blocks: Sequence[str],
         split: Sequence[str],
         mixers: Sequence[str],
-        runner: Runner | None,
+        runner: DocumentRunner | None,
     ) -> None:
-        self._ghost, self._blocks, self._runner = ghost, Blocks(ghost, blocks), runner
+        self._ghost = ghost
+        self._blocks = BlockCalls(ghost, blocks)
+        self._runner = runner
         self.choices: dict[str, int] = {}
-        self._path, self._shared_inputs = OUTSIDE, dict[int, Any]()
+        self._path = OUTSIDE
+        self._shared_inputs: dict[int, Any] = {}
         self._saved: dict[str, dict[int, tuple[Any, str]]] = {}
         self._is_split = self._is_mixing = False
         for module in map(ghost.get_submodule, mixers):
@@ -115,23 +116,27 @@ class _Meter:
             experts.register_forward_pre_hook(self._note_choices, with_kwargs=True)
 
     def run(self, length: int) -> dict[str, list[int]]:
-        self._saved, first_of_kind = {OUTSIDE: {}}, dict[Any, tuple[str, Any]]()
+        self._saved = {OUTSIDE: {}}
+        first_of_kind: dict[Any, tuple[str, Any]] = {}
 
         def run_block(path: str, run: Callable[[], Any], arguments: Any) -> Any:
             block = self._ghost.get_submodule(path)
             kind = signature(arguments), *((name, p.shape, p.requires_grad) for name, p in block.named_parameters())
             if kind not in first_of_kind:
-                self._path, self._saved[path] = path, {}
-                first_of_kind[kind], self._path = (path, run()), OUTSIDE
-                # Masks and rotary angles are the same tensors in every block.
+                self._path = path
+                self._saved[path] = {}
+                first_of_kind[kind] = (path, run())
+                self._path = OUTSIDE
+                # Masks and RoPE's angles are the same tensors in every block.
                 for address in list(_storages(arguments))[1:]:
                     self._saved[path].pop(address, None)
             twin, output = first_of_kind[kind]
-            self._saved[path], self.choices[path] = self._saved[twin], self.choices.get(twin, 0)
+            self._saved[path] = self._saved[twin]
+            self.choices[path] = self.choices.get(twin, 0)
             return output
 
         inputs = example_inputs(self._ghost) | {"input_ids": torch.ones(1, length, dtype=torch.int64)}
-        by_document = self._runner.running(Documents([[length]], length, Group())) if self._runner else nullcontext()
+        by_document = self._runner.running(Documents([[length]], length)) if self._runner else nullcontext()
         with self._blocks.handled_by(run_block), saved_tensors_hooks(self._note, lambda _: _), by_document:
             self._ghost(**inputs)
         return {path: _totals(list(saved.values())) for path, saved in self._saved.items()}
@@ -144,7 +149,8 @@ class _Meter:
         return tensor.detach()
 
     def _enter(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        self._is_split, self._shared_inputs = True, _storages((args, kwargs))
+        self._is_split = True
+        self._shared_inputs = _storages((args, kwargs))
 
     def _note_choices(self, _: nn.Module, args: Any, kwargs: Any) -> None:
         self.choices[self._path] = (args[1] if len(args) > 1 else kwargs["top_k_index"]).shape[-1]

@@ -10,19 +10,19 @@ import torch
 from sennit.core.groups import Groups
 from sennit.core.layout import Layout
 from sennit.core.weights import Weight, weights_in
-from sennit.errors import ModelError
-from sennit.model.blueprint import Blueprint
 from sennit.model.quantizing import Shipped
 from sennit.model.structure import check_model, is_within
-from sennit.objective.balancing import Balancing
 from sennit.options import Options
+from sennit.parallel.blueprint import Blueprint
 from sennit.parallel.context.plan import ContextPlan
 from sennit.parallel.expert.plan import ExpertPlan
-from sennit.parallel.pipeline.plan import PipelinePlan, Survey
+from sennit.parallel.pipeline.plan import ModelTrace, PipelinePlan
 from sennit.parallel.plan import Plans, plan_zero
 from sennit.parallel.tensor.plan import TensorPlan, find_pairings
 from sennit.plan.activations import OUTSIDE, Kept, measure
 from sennit.plan.workload import Workload
+from sennit.probe.rule import attempt
+from sennit.routing.balancing import Balancing
 
 
 class ExpertShape(NamedTuple):
@@ -30,7 +30,7 @@ class ExpertShape(NamedTuple):
     choices: int
     hidden: int
     first: int
-    """The width of the first product."""
+    """The width of the first matmul."""
 
 
 @dataclass(eq=False)
@@ -53,9 +53,11 @@ class Anatomy:
     ) -> None:
         """`stored` is the type of the weights in the model's files."""
         self._blueprint = blueprint = Blueprint(given, options, shipped)
-        model, weights = cast(Any, blueprint.model), blueprint.weights
-        self.model, self.dtype = model, blueprint.dtype
-        self.couples_rows = Balancing(model, weights, options).couples_rows
+        model = cast(Any, blueprint.model)
+        weights = blueprint.weights
+        self.model = model
+        self.dtype = blueprint.dtype
+        self.couples_rows = Balancing(model, weights, options).couples_rows or bool(blueprint.length_dependent_ropes)
         for weight in (weight for weight in weights if weight.is_parameter):
             weight.dtype = stored
         self._experts = ExpertPlan(blueprint, replace(options, ep=1, tp=1))
@@ -72,23 +74,26 @@ class Anatomy:
             lambda tp, zero, offload: plan_zero(blueprint, Options(tp=tp, zero=zero, offload=offload), on_cpu, False)
         )
         self.tensor_plan = cache(lambda tp: TensorPlan(blueprint, tp, None, trials=False))
-        self.context = ContextPlan(blueprint.skeleton, options.cp)
-        self._ranks, self._kinds, self._groups = cache(self._find_ranks), cache(self._find_kinds), cache(Groups)
-        self._pipeline_plan = cache(lambda options: PipelinePlan(self._survey, options))
-        self._rehearse, self._outside = cache(PipelinePlan.rehearse), cache(self._piece_outside)
+        self.context = ContextPlan(blueprint, options.cp)
+        self._ranks = cache(self._find_ranks)
+        self._kinds = cache(self._find_kinds)
+        self._groups = cache(Groups)
+        self._pipeline_plan = cache(lambda options: PipelinePlan(self._trace, options))
+        self._rehearse = cache(PipelinePlan.rehearse)
+        self._outside = cache(self._piece_outside)
 
         paths = {module: path for path, module in model.named_modules()}
         roots = [p.root for p in find_pairings(model) if not any(is_within(path, p.root) for path in experts)]
         listed = [paths[block] for block in blueprint.blocks]
-        try:
-            by_document = not task.has_images and (options.cp > 1 or self.context.takes_over(task.seq_len))
-            mixers = self.context.findings.mixers if by_document else None
-            kept = measure(model, listed, roots, task.seq_len, self.dtype, task.device, mixers)
-        except Exception as error:  # The model's own code can raise anything.
-            raise ModelError(f"{type(model).__name__} does not run on token ids alone ({error!r}).") from error
+        by_document = not task.has_images and (options.cp > 1 or blueprint.documents.takes_over(task.seq_len))
+        mixers = blueprint.documents.packing.evidence if by_document else None
+        kept = attempt(measure, model, listed, roots, task.seq_len, self.dtype, task.device, mixers).require(
+            f"{type(model).__name__} does not run on token ids alone", "Choose its layout without a plan."
+        )
         self.attends_by_document = by_document
-        self.may_share_rows = by_document and not self.context.findings.cannot_share
-        self._kept_outside, alike = kept.pop(OUTSIDE), dict[Any, ModelPiece]()
+        self.may_share_rows = by_document and bool(self.context.sharing())
+        self._kept_outside = kept.pop(OUTSIDE)
+        alike: dict[Any, ModelPiece] = {}
         self.blocks: list[ModelPiece] = []
         taken: set[Weight] = set()
         for path, its_kept in kept.items():
@@ -131,7 +136,8 @@ class Anatomy:
             self._rehearse(self._pipeline_plan(_pipeline_options(options)))
 
     def _find_ranks(self, options: Options) -> list[list[ModelPiece]]:
-        plan, ranks = self._pipeline_plan(options) if options.pp > 1 else None, []
+        plan = self._pipeline_plan(options) if options.pp > 1 else None
+        ranks = []
         stages = plan.cut.stages if plan else [range(len(self.blocks))]
         for rank in range(options.pp):
             before, after = (
@@ -153,8 +159,8 @@ class Anatomy:
         return ModelPiece(list(weights), kept, is_block=False, has_loss=has_loss)
 
     @cached_property
-    def _survey(self) -> Survey:
-        return Survey(self._blueprint.skeleton, None)
+    def _trace(self) -> ModelTrace:
+        return ModelTrace(self._blueprint.skeleton, None)
 
 
 def _pipeline_options(options: Options) -> Options:
@@ -170,7 +176,8 @@ def _cut_options(pp: int, schedule: Any, cut: tuple[int, ...] | None) -> Options
 def _attention_width(config: Any, hidden: int) -> int:
     """All heads together. A config whose layers differ, as Gemma-4's do, raises if it is asked for an attribute."""
     settings = vars(config)
-    heads, head_width = settings.get("num_attention_heads"), settings.get("v_head_dim") or settings.get("head_dim")
+    heads = settings.get("num_attention_heads")
+    head_width = settings.get("v_head_dim") or settings.get("head_dim")
     return heads * head_width if isinstance(heads, int) and isinstance(head_width, int) else hidden
 
 

@@ -47,8 +47,7 @@ def recomputed_seconds(step: PlannedStep, piece: ModelPiece) -> float:
     """The part of forward that backward runs again."""
     seconds = pass_seconds(step, piece)
     if piece.has_loss:
-        # DPO's loss needs a whole row's log-probability before any gradient, so the logits are made twice.
-        return seconds.dense if step.task.objective == "dpo" else 0.0
+        return seconds.dense if step.task.recomputes_logits else 0.0
     if not step.options.recomputes:
         return 0.0
     by_kept = {"input": seconds.forward, "attention": seconds.dense + seconds.experts, "dense": seconds.experts}
@@ -56,7 +55,8 @@ def recomputed_seconds(step: PlannedStep, piece: ModelPiece) -> float:
 
 
 def update_seconds(step: PlannedStep, piece: ModelPiece) -> float:
-    holding, speeds = step.holding(piece), step.task.speeds
+    holding = step.holding(piece)
+    speeds = step.task.speeds
     on_host = ADAMW_BYTES * holding.updated_on_host / (speeds.host_memory * 1e9)
     if step.optimizer != "muon" or not piece.is_block:
         return on_host + ADAMW_BYTES * holding.updated_on_device / (speeds.memory * 1e9)
@@ -70,7 +70,8 @@ def update_seconds(step: PlannedStep, piece: ModelPiece) -> float:
 
 
 def _pass_seconds(step: PlannedStep, piece: ModelPiece) -> Seconds:
-    flops_rate, bytes_rate = step.task.speeds.tflops * 1e12, step.task.speeds.memory * 1e9
+    flops_rate = step.task.speeds.tflops * 1e12
+    bytes_rate = step.task.speeds.memory * 1e9
     itemsize = step.anatomy.dtype.itemsize
     dense = experts = backward = 0.0
     arrived, choices = step.expert_rows(piece.experts) if piece.experts else (0.0, 0.0)
@@ -79,7 +80,7 @@ def _pass_seconds(step: PlannedStep, piece: ModelPiece) -> Seconds:
         if len(shape) < 2:
             continue
         rows, matrix = (choices, shape[1:]) if weight.is_expert else (step.tokens, shape)
-        stored = shape[0] * weight.packing.nbytes if weight.packing else shape.numel() * itemsize
+        stored = shape[0] * weight.quant_format.nbytes if weight.quant_format else shape.numel() * itemsize
         flops_seconds = 2 * rows * matrix.numel() / flops_rate
         rows_bytes = rows * sum(matrix) * itemsize
         gemm = max(flops_seconds, (stored + rows_bytes) / bytes_rate)

@@ -19,8 +19,8 @@ def disk_bytes(step: PlannedStep) -> dict[str, int]:
         return (4 + moments) * weight.shape.numel()
 
     def in_files(weight: Weight) -> int:
-        if weight.packing and not step.options.quantize:
-            return weight.shape[0] * weight.packing.nbytes
+        if weight.quant_format and not step.options.quantize:
+            return weight.shape[0] * weight.quant_format.nbytes
         return weight.shape.numel() * weight.dtype.itemsize
 
     trained = [weight for weight in parameters if weight.trainable]

@@ -26,7 +26,8 @@ def layout_flags(estimate: Estimate) -> str:
 def describe(estimates: Sequence[Estimate], tokens: int, more_flags: str = "") -> dict[str, Any]:
     """`tokens` are those of the whole run."""
     step = estimates[0].step
-    task, model = step.task, step.anatomy.model
+    task = step.task
+    model = step.anatomy.model
     common = f"--nproc {task.ranks} " * (task.ranks <= task.ranks_per_host)
     common += f"--batch {task.batch // step.options.rows_together} --seq-len {task.seq_len}"
     common += f" --precision {step.options.precision}{more_flags}"
@@ -51,7 +52,9 @@ def describe(estimates: Sequence[Estimate], tokens: int, more_flags: str = "") -
 
 
 def as_text(plan: dict[str, Any]) -> str:
-    task, speeds, layouts = plan["task"], plan["task"]["speeds"], plan["layouts"]
+    task = plan["task"]
+    speeds = plan["task"]["speeds"]
+    layouts = plan["layouts"]
     unit, scale = ("GiB", 2**30) if layouts[0]["peak_bytes"] >= 2**30 else ("MiB", 2**20)
     on_host = layouts[0]["host_bytes"]
     rows = [["", "peak", *layouts[0]["memory_bytes"], "inside", "between", "bubble", "seconds", "hours"]]

@@ -52,8 +52,8 @@ class Holding(NamedTuple):
     """Those that leave for the host as soon as they exist, counted in fp32."""
     paged: int = 0
     """Working copies that are on the device only while the block runs, or is next."""
-    unpacking: int = 0
-    """What unpacking a few experts takes."""
+    dequantizing: int = 0
+    """What dequantizing a few experts takes."""
     on_host: int = 0
     fetched: int = 0
     """What comes from the host for each run of the piece."""
@@ -108,7 +108,8 @@ class PlannedStep:
 
     def expert_rows(self, experts: ExpertShape) -> tuple[float, float]:
         """With even routing, the rows that arrive at the rank with most experts, and the choices that it serves."""
-        held, sent = -(-experts.number // self.layout.ep), self.tokens * self.layout.ep / self.layout.tp
+        held = -(-experts.number // self.layout.ep)
+        sent = self.tokens * self.layout.ep / self.layout.tp
         missed = 1.0
         for taken in range(experts.choices):
             missed *= max(0, experts.number - held - taken) / max(1, experts.number - taken)
@@ -120,12 +121,17 @@ class PlannedStep:
         return self.anatomy.attention_width / self.layout.tp if piece.is_block and not is_linear else 0.0
 
     def _count(self, piece: ModelPiece) -> Counter[str]:
-        total, zero, dtype = Counter[str](), self.options.zero, self.anatomy.dtype
+        total = Counter[str]()
+        zero = self.options.zero
+        dtype = self.anatomy.dtype
         for weight in self.anatomy.parts(
             piece, self.layout, zero, self.options.offload, self.optimizer == "lean-adamw"
         ):
-            size, master = stored_shape(weight, weight.region.shape).numel(), master_dtype(weight, dtype)
-            trains, is_expert, on_device = weight.trainable, weight.is_expert, not weight.is_on_host
+            size = stored_shape(weight, weight.region.shape).numel()
+            master = master_dtype(weight, dtype)
+            trains = weight.trainable
+            is_expert = weight.is_expert
+            on_device = not weight.is_on_host
             seen = weight.type_in_pass(dtype, master)
             if weight.gathered_shape is not None:
                 # FSDP pads every rank's shard to the size of the first's.
@@ -142,8 +148,8 @@ class PlannedStep:
                 total["fetched"] += size * seen.itemsize * (weight.is_on_host and weight.is_paged)
                 kind = "passing" if weight.is_on_host else "main" if is_expert else "local"
                 total[f"{kind}_gradients"] += 4 * size * trains
-            if weight.packing:
-                total["unpacking"] = max(total["unpacking"], self._unpacking_bytes(weight.region.shape))
+            if weight.quant_format:
+                total["dequantizing"] = max(total["dequantizing"], self._dequantizing_bytes(weight.region.shape))
             total["stored"] += size * master.itemsize * on_device
             gets_muon = self.optimizer == "muon" and piece.is_block and len(weight.shape) > 1
             total["moments"] += (4 if weight.may_split or gets_muon else 8) * size * trains * on_device
@@ -152,7 +158,7 @@ class PlannedStep:
             total["updated_on_host"] += size * trains * weight.is_on_host
         return total
 
-    def _unpacking_bytes(self, stack: torch.Size) -> int:
+    def _dequantizing_bytes(self, stack: torch.Size) -> int:
         """The CPU dequantizes one expert at a time. On a GPU it is the most that any of the kernels takes."""
         one = stack[1:].numel()
         if self.task.device == "cpu":
@@ -187,9 +193,11 @@ def _walk(
     step: PlannedStep, pieces: list[ModelPiece], stage: int, has_gradients: bool, is_last: bool, waiting: int
 ) -> Iterator[tuple[float, ...]]:
     """`waiting` micro-batches, this one among them, have been through forward."""
-    zero, holdings = step.zero, [step.holding(piece) for piece in pieces]
+    zero = step.zero
+    holdings = [step.holding(piece) for piece in pieces]
     costs = {piece: _activations(step, piece) for piece in set(pieces)}
-    reduces, total = is_last or zero >= 2, Holding(*map(sum, zip(*holdings, strict=True)))
+    reduces = is_last or zero >= 2
+    total = Holding(*map(sum, zip(*holdings, strict=True)))
     # What lies outside the blocks is one unit, which stays gathered until the backward has ended.
     root = Holding(*map(sum, zip(*(step.holding(piece) for piece in pieces if not piece.is_block), strict=True)))
 
@@ -230,18 +238,22 @@ def _walk(
 
 def _activations(step: PlannedStep, piece: ModelPiece) -> tuple[float, float]:
     """What one micro-batch keeps in this piece, and what its backward needs on top."""
-    size, tp = step.anatomy.dtype.itemsize, step.layout.tp
-    shared, cp = piece.kept.whole + piece.kept.split / tp, step.layout.cp
+    size = step.anatomy.dtype.itemsize
+    tp = step.layout.tp
+    shared = piece.kept.whole + piece.kept.split / tp
+    cp = step.layout.cp
     kept = step.rows * (shared / cp + piece.kept.mixed + piece.kept.mask)
     working = 2 * step.rows * piece.kept.widest / tp / (1 if piece.kept.mixed else cp)
     # Attention's output is kept by heads and again by tokens, and its inputs pass through a message and a copy.
     exchanged = step.hidden_bytes / tp * (cp > 1 and piece.is_block)
-    kept, working = kept + exchanged, working + 4 * exchanged
+    kept = kept + exchanged
+    working = working + 4 * exchanged
     if piece.has_loss:
         # The fused loss finds the head's gradient in forward, in fp32.
         holding = step.holding(piece)
         head = holding.whole_gradients + holding.local_gradients + holding.passing_gradients
-        kept, working = kept + head, working + head * size / 4 * (size < 4)
+        kept = kept + head
+        working = working + head * size / 4 * (size < 4)
     dense_kept = kept
     if (experts := piece.experts) is not None:
         rows, choices = step.expert_rows(experts)
@@ -249,9 +261,9 @@ def _activations(step: PlannedStep, piece: ModelPiece) -> tuple[float, float]:
         kept += dispatched + choices * (experts.first * size + ROUTE_BYTES)
         # The CPU path takes one expert at a time. The grouped path gathers all rows at once.
         grouped = choices * (3 * experts.hidden + 2 * experts.first) * size * (step.task.device == "cuda")
-        # While a stack is unpacked, only one product's rows and result exist.
-        unpacking = step.holding(piece).unpacking + grouped / 3
-        working = max(working, rows * experts.hidden * (size + 4) + max(grouped, unpacking))
+        # While a stack is dequantized, only one matmul's rows and result exist.
+        dequantizing = step.holding(piece).dequantizing + grouped / 3
+        working = max(working, rows * experts.hidden * (size + 4) + max(grouped, dequantizing))
     if not (step.options.recomputes and piece.is_block):
         return kept, working
     if step.options.recompute_keeps == "dense":
@@ -264,6 +276,7 @@ def _activations(step: PlannedStep, piece: ModelPiece) -> tuple[float, float]:
 
 def _loss_bytes(step: PlannedStep) -> float:
     """The logits of one chunk, in fp32 and in the type of the pass."""
-    anatomy, shard = step.anatomy, -(-step.anatomy.vocab_size // step.layout.tp)
+    anatomy = step.anatomy
+    shard = -(-step.anatomy.vocab_size // step.layout.tp)
     chunk = min(step.tokens, chunk_length(anatomy.vocab_size, anatomy.hidden))
     return chunk * shard * (4 + anatomy.dtype.itemsize * (step.tokens > chunk or anatomy.dtype.itemsize < 4))

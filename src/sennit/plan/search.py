@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from sennit.batching.micro_batches import default_micro_batch
 from sennit.core.layout import Layout, divisors
 from sennit.errors import LayoutError, ModelError
-from sennit.objective.batch import default_micro_batch
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
 from sennit.plan.memory import Memory, PlannedStep, host_peak, peak
@@ -134,9 +134,11 @@ def _steps(
             if options.micro_batch or anatomy.couples_rows or leanest:
                 sizes = {options.micro_batch or options.rows_together}
             sizes = {rows for rows in sizes if not task.fills_ranks or -(-task.batch // rows) >= layout.dp}
-            stages, recomputing = [1, 2, 3], _ways_to_recompute(anatomy, way)
+            stages = [1, 2, 3]
+            recomputing = _ways_to_recompute(anatomy, way)
             if leanest:
-                stages, recomputing = stages[-1:], recomputing[-1:]
+                stages = stages[-1:]
+                recomputing = recomputing[-1:]
             for zero, recompute, rows in itertools.product(stages, recomputing, sizes):
                 settings = {"zero": zero, "micro_batch": rows} | recompute
                 yield PlannedStep(anatomy, task, layout, replace(grid, **settings), way.optimizer)
@@ -158,7 +160,8 @@ def _fullest(step: PlannedStep) -> Memory:
 
 
 def _host_bytes(step: PlannedStep) -> int:
-    ranks, here = step.anatomy.ranks(step.options), min(step.task.ranks, step.task.ranks_per_host)
+    ranks = step.anatomy.ranks(step.options)
+    here = min(step.task.ranks, step.task.ranks_per_host)
     return here * max(host_peak(step, ranks[stage], stage) for stage in step.anatomy.kinds_of_ranks(step.options))
 
 
@@ -185,10 +188,13 @@ def _nothing_fits(anatomy: Anatomy, task: Workload, options: Options, ways: Sequ
             f"No layout fits, for lack of host memory: offload takes {show_bytes(on_host / USABLE)} or more on a "
             f"machine, which has {show_bytes(task.host_memory or 0)}. Use more machines, or --lora-rank."
         )
-    ranks, need, earlier = task.ranks, least, math.inf
+    ranks = task.ranks
+    need = least
+    earlier = math.inf
     # Doubling the ranks ends where it no longer helps, since each round has many more layouts to try.
     while task.memory < need < 0.98 * earlier and 2 * ranks <= MOST_RANKS:
-        ranks, earlier = 2 * ranks, need
+        ranks = 2 * ranks
+        earlier = need
         found = leanest(ranks, [Saving(best.optimizer, best.options.offload)])
         need = next((size for size, step in found if _fits_host(step)), math.inf)
     enough = ranks if need <= task.memory else None

@@ -41,13 +41,15 @@ def costs(step: PlannedStep) -> list[Cost]:
 
 
 def _forwards_ahead(step: PlannedStep) -> int:
-    """Forward passes with no backward: for a global balance term's counts, and for DPO's reference."""
+    """Forward passes with no backward: for a global balance term's counts, and for a reference model."""
     for_counts = step.passes - (step.options.pp == 1) if step.options.balance == "global" else 0
-    return for_counts + step.passes * (step.task.objective == "dpo")
+    return for_counts + step.passes * step.task.reference_passes
 
 
 def _piece_cost(step: PlannedStep, piece: ModelPiece) -> Cost:
-    holding, speeds, seconds = step.holding(piece), step.task.speeds, pass_seconds(step, piece)
+    holding = step.holding(piece)
+    speeds = step.task.speeds
+    seconds = pass_seconds(step, piece)
     offloaded = 2 * holding.fetched + holding.updated_on_host * step.anatomy.dtype.itemsize
     offloaded += 2 * step.hidden_bytes * (piece.is_block and "activations" in step.options.offload)
     computing = max(seconds.forward + recomputed_seconds(step, piece) + seconds.backward, speeds.least_block_seconds)
@@ -63,15 +65,19 @@ def _piece_cost(step: PlannedStep, piece: ModelPiece) -> Cost:
 
 
 def _sending(step: PlannedStep, axis: str, in_each_pass: float, once: float) -> Cost:
-    share, speeds = _share_between_hosts(step.layout, axis, step.task.ranks_per_host), step.task.speeds
-    seconds_a_byte, in_passes = max((1 - share) / speeds.link, share / speeds.network) / 1e9, step.passes * in_each_pass
+    share = _share_between_hosts(step.layout, axis, step.task.ranks_per_host)
+    speeds = step.task.speeds
+    seconds_a_byte = max((1 - share) / speeds.link, share / speeds.network) / 1e9
+    in_passes = step.passes * in_each_pass
     total = in_passes + once
     return Cost(total * (1 - share), total * share, in_passes * seconds_a_byte, once * seconds_a_byte)
 
 
 def _traffic(step: PlannedStep, piece: ModelPiece) -> dict[str, tuple[float, float]]:
     """The bytes sent along each axis: in each pass, and once in a step."""
-    layout, zero, holding = step.layout, step.zero, step.holding(piece)
+    layout = step.layout
+    zero = step.zero
+    holding = step.holding(piece)
     # Forward and backward each communicate, and so does the second forward of activation checkpointing.
     ahead = _forwards_ahead(step) / step.passes
     expert_runs = 2 + ahead + (step.options.recomputes and piece.is_block)

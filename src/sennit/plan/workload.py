@@ -52,7 +52,9 @@ class Workload:
     """One machine's, for offload. None for as much as it takes."""
     has_images: bool = False
     generates: bool = False
-    objective: str = "sft"
+    reference_passes: int = 0
+    """Forward passes over each row beside those that train."""
+    recomputes_logits: bool = False
     fills_ranks: bool = False
     """Whether to leave out the layouts in which this batch leaves a data rank idle."""
 

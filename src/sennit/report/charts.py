@@ -16,7 +16,8 @@ from sennit.report.history import IDLE, History, shares
 
 MOST_POINTS = 1000
 STYLE: Any = {"svg.fonttype": "none", "font.size": 10, "axes.spines.top": False, "axes.spines.right": False}
-BLUE, ORANGE = "#2166ac", "#d6604d"
+BLUE = "#2166ac"
+ORANGE = "#d6604d"
 
 
 class Chart(NamedTuple):
@@ -29,7 +30,8 @@ def draw(history: History) -> list[Chart]:
     charts = []
     for title, caption, plot in _plots(history):
         with matplotlib.rc_context(STYLE | {"svg.hashsalt": title}):
-            figure, text = Figure(figsize=(5.2, 2.7), layout="constrained"), io.StringIO()
+            figure = Figure(figsize=(5.2, 2.7), layout="constrained")
+            text = io.StringIO()
             plot(figure.add_subplot())
             figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         charts.append(Chart(title, caption, text.getvalue()[text.getvalue().index("<svg") :]))
@@ -37,7 +39,8 @@ def draw(history: History) -> list[Chart]:
 
 
 def _plots(history: History) -> Iterator[tuple[str, str, Callable[[Any], None]]]:
-    series, spans = history.series, history.spans
+    series = history.series
+    spans = history.spans
     for name, caption in (
         ("loss", "For each pair." if series["margin"] else "For each label token."),
         ("margin", "How much more reward the chosen answer gets than the rejected one."),
@@ -58,7 +61,8 @@ def _plots(history: History) -> Iterator[tuple[str, str, Callable[[Any], None]]]
         caption = "The share of a step in which a rank waits for others."
         yield "Exposed wait", caption, partial(_share, series["wait_share"])
     if spans:
-        steps, loads = [span.last_step for span in spans], [list(map(shares, span.layers)) for span in spans]
+        steps = [span.last_step for span in spans]
+        loads = [list(map(shares, span.layers)) for span in spans]
         recent = list(map(shares, history.recent_load()))
         yield "Expert load by layer", "In the last tenth of the run. 1 is an even share.", partial(_by_layer, recent)
         busiest = np.array([[layer.max() for layer in load] for load in loads]).T
@@ -76,7 +80,8 @@ def _plots(history: History) -> Iterator[tuple[str, str, Callable[[Any], None]]]
 
 def _line(points: Mapping[int, float], axes: Any, reduce: Any = np.mean, least: float | None = 0) -> None:
     parts = np.array_split(np.array(list(points.items())), min(len(points), MOST_POINTS)) if points else []
-    steps, values = [part[-1, 0] for part in parts], [reduce(part[:, 1]) for part in parts]
+    steps = [part[-1, 0] for part in parts]
+    values = [reduce(part[:, 1]) for part in parts]
     axes.plot(steps, values, color=BLUE, linewidth=1.2, marker="." if len(parts) < 30 else None, clip_on=False)
     axes.set(xlabel="step", ylim=(least, None))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

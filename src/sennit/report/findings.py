@@ -7,7 +7,11 @@ import numpy as np
 
 from sennit.report.history import IDLE, History, shares
 
-UNEVEN_EXPERTS, UNEVEN_RANKS, MANY_DROPPED, SPIKE, OVERHEAD = 3.0, 1.2, 0.01, 10.0, 0.2
+UNEVEN_EXPERTS = 3.0
+UNEVEN_RANKS = 1.2
+MANY_DROPPED = 0.01
+SPIKE = 10.0
+OVERHEAD = 0.2
 BALANCING = "Use --balance layer, or raise --balance-weight. For a router with a selection bias, use --balance bias."
 PHASE_ADVICE = {
     "data": "Keep the token cache on a local disk, with --cache-dir.",
@@ -64,7 +68,8 @@ def _has_collapsed(load: np.ndarray) -> bool:
 
 def _learning(history: History) -> Iterator[Finding]:
     losses, norms, held_out = (history.values(name) for name in ("loss", "grad_norm", "held_out_loss"))
-    first, last = losses[: -(-len(losses) // 10)].mean(), _recent(history, "loss")
+    first = losses[: -(-len(losses) // 10)].mean()
+    last = _recent(history, "loss")
     if len(losses) > 1:
         text = f"The loss went from {first:.3f} in the first tenth of the steps to {last:.3f} in the last."
         yield Finding(text, "" if last < first else "It has not fallen. Try another --lr, and check the labels.")

@@ -19,7 +19,8 @@ def write_report(metrics: Path, options: Path, out: Path) -> list[str]:
         if out.exists() and not _is_report(out):
             raise StorageError(f"{out} exists, and is not a report. Use another --out.")
         history = History.read(metrics)
-        findings, template = find(history), files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        findings = find(history)
+        template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
         page = jinja2.Template(template, autoescape=True).render(
             name=metrics.absolute().parent.name,
             steps=max(history.series["loss"]),

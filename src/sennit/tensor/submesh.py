@@ -21,7 +21,9 @@ class SubMeshes:
 
     def __init__(self, mesh: DeviceMesh, axis: str | int, dim: int = 0) -> None:
         require_mesh(mesh)
-        self.mesh, self.axis, self.dim = mesh, axis_index(mesh, axis), dim
+        self.mesh = mesh
+        self.axis = axis_index(mesh, axis)
+        self.dim = dim
         self.meshes = [
             DeviceMesh(mesh.device_type, ranks, mesh_dim_names=mesh.mesh_dim_names)
             for ranks in mesh.mesh.split(1, self.axis)
@@ -38,7 +40,8 @@ class SubMeshes:
         """The parts end to end, on the whole mesh. The backward is `split`."""
         if len(parts) != len(self.meshes):
             raise LayoutError(f"There are {len(parts)} parts for {len(self.meshes)} sub-meshes. Pass one for each.")
-        dim, shapes = tensor_dim(parts[0], self.dim), [part.shape for part in parts]
+        dim = tensor_dim(parts[0], self.dim)
+        shapes = [part.shape for part in parts]
         wanted = _part_shapes(_joined_shape(shapes, dim), dim, len(parts))
         if shapes != wanted or len({part.dtype for part in parts}) > 1:
             raise LayoutError(
@@ -76,7 +79,8 @@ class SubMeshes:
             cut if isinstance(cut, Shard) and (cut.dim != dim or axis > self.axis) else Replicate()
             for axis, cut in enumerate(like.placements)
         ]
-        before, after = kept[: self.axis], kept[self.axis + 1 :]
+        before = kept[: self.axis]
+        after = kept[self.axis + 1 :]
         return [*before, Shard(dim), *after], [*before, Replicate(), *after]
 
 

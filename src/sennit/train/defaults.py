@@ -1,4 +1,4 @@
-"""Settles the options that the user has left out: from the stored run, or else from the method."""
+"""Settles the options that the user has left out: from the stored run, or else from the objective."""
 
 import math
 from collections.abc import Mapping
@@ -7,11 +7,9 @@ from typing import Any
 
 from sennit.core.layout import Layout
 from sennit.errors import OptionError
+from sennit.train.objectives.base import Objective
 from sennit.train.settings import DEFAULT_BATCH, Job
 
-FULL_RATE, FROM_SCRATCH_RATE, LORA_RATE, FULL_DPO_RATE, LORA_DPO_RATE = 2e-5, 3e-4, 2e-4, 1e-6, 1e-5
-"""docs/performance.md has the measurements behind these."""
-LONG_RUN_STEPS, MOST_BOOST = 800, 10
 KEPT_IN_IDENTITY = ("batch", "seq_len", "lr", "optimizer")
 
 
@@ -34,22 +32,22 @@ def with_defaults(job: Job, is_new: bool) -> Job:
     return replace(job, settings=replace(settings, **left_out))
 
 
-def with_rate(job: Job, is_adapter: bool, steps: int) -> Job:
+def with_rate(job: Job, objective: Objective, is_adapter: bool, steps: int) -> Job:
     if job.settings.lr is not None:
         return job
-    if job.data.objective == "dpo":
-        rate = LORA_DPO_RATE if is_adapter else FULL_DPO_RATE
-    elif is_adapter and not job.settings.trainable:
-        # An adapter starts from zero, and in a short run has few steps to grow in.
-        rate = LORA_RATE * min(MOST_BOOST, max(1, math.sqrt(LONG_RUN_STEPS / steps)))
-    else:
-        rate = FROM_SCRATCH_RATE if job.settings.from_scratch else FULL_RATE
+    rate = objective.default_rate(is_adapter, steps)
     return replace(job, settings=replace(job.settings, lr=float(f"{rate:.2g}")))
 
 
-def require_busy_ranks(job: Job, ranks: int) -> None:
+def with_whole_examples(job: Job, objective: Objective) -> Job:
+    """No micro-batch may part the rows of one example."""
+    together = math.lcm(job.options.rows_together, objective.rows_per_example)
+    return replace(job, options=replace(job.options, rows_together=together))
+
+
+def require_busy_ranks(job: Job, objective: Objective, ranks: int) -> None:
     """For the default batch. It cannot follow the layout, since the result would then follow it too."""
-    rows_in_each = 2 if job.data.objective == "dpo" else 1
+    rows_in_each = objective.rows_per_example
     rows_in_pass = job.options.micro_batch or job.options.rows_together
     data_ranks = Layout.of(ranks, job.options).dp
     if math.ceil(DEFAULT_BATCH * rows_in_each / rows_in_pass) < data_ranks:

@@ -27,7 +27,8 @@ def run_demo(out: Path | None, steps: int, overwrite: bool) -> int:
     if folder.entries() and not overwrite:
         raise StorageError(f"{folder.path} already holds a run. Use another --out, or --overwrite to replace it.")
     with tempfile.TemporaryDirectory(prefix="sennit-demo-") as name:
-        model, data = Path(name, "model"), Path(name, "python-reference.txt")
+        model = Path(name, "model")
+        data = Path(name, "python-reference.txt")
         start_server(RANK_MODULES)
         ranks = _rank_count()
         settings = Settings(

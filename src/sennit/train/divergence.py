@@ -14,7 +14,7 @@ WINDOW = 10
 LOWER_THE_RATE = "Check the model's weights and that step's data, lower --lr, or in fp16 use --precision bf16."
 
 
-class Watch:
+class DivergenceMonitor:
     """Every rank has the same reports, and so comes to the same verdicts. A verdict is None while all is well."""
 
     def __init__(self, engine: Any, max_loss: float | None, first_loss: float | None, steps_before: int) -> None:
@@ -30,7 +30,8 @@ class Watch:
     def after_step(self, step: int, batch: Batch, report: Report) -> str | None:
         self._steps += 1
         if not report.skipped:
-            self._taken, self._skips_in_a_row = self._taken + 1, 0
+            self._taken = self._taken + 1
+            self._skips_in_a_row = 0
             if report.tokens:
                 self.first_loss = report.loss if self.first_loss is None else self.first_loss
                 self._recent.append(report.loss)

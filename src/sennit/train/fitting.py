@@ -15,12 +15,13 @@ from sennit.core.weights import DTYPES
 from sennit.core.world import World
 from sennit.data.mix import Mix
 from sennit.errors import LayoutError, OptionError, SennitError
-from sennit.model.origin import find_origins
+from sennit.model.building.origin import find_origins
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
 from sennit.plan.listing import layout_flags
 from sennit.plan.search import Estimate, best_layouts, estimate, savings
 from sennit.plan.workload import USABLE, Speeds, Workload, parse_bytes, show_bytes
+from sennit.train.objectives.base import Objective
 from sennit.train.settings import Job
 
 log = logging.getLogger("sennit")
@@ -28,21 +29,29 @@ SHORTEST_POWER = 7
 
 
 def fit(
-    job: Job, model: Any, micro_batch: int | None, world: World, corpus: Mix, teacher: Any, has_default_batch: bool
+    job: Job,
+    objective: Objective,
+    model: Any,
+    micro_batch: int | None,
+    world: World,
+    corpus: Mix,
+    has_default_batch: bool,
 ) -> Job:
     """The job with its layout settled. Rank 0 decides for all."""
     options = replace(Options(**job.options.keywords(world.device.type)), micro_batch=micro_batch)
-    settings, choice = job.settings, dict[str, Any](micro_batch=micro_batch)
+    settings = job.settings
+    choice = dict[str, Any](micro_batch=micro_batch)
     optimizer: Any = settings.optimizer
     with world.together():
         if world.rank == 0:
-            task = replace(_workload_of(job, options, world, corpus, teacher), fills_ranks=has_default_batch)
+            task = replace(_workload_of(job, objective, options, world, corpus), fills_ranks=has_default_batch)
             origin, _ = next(iter(find_origins(model).values()))
             fitting = _Fitting(model, origin.usual_dtype, task, corpus)
             if settings.auto:
                 best = fitting.first_choice(options, optimizer)
                 print(f"Plan:  {layout_flags(best)}, with a peak of about {show_bytes(sum(best.memory))}", flush=True)
-                choice, optimizer = best.choice, best.step.optimizer
+                choice = best.choice
+                optimizer = best.step.optimizer
             else:
                 choice["micro_batch"] = fitting.micro_batch(options, optimizer)
     choice, optimizer = world.gather_objects((choice, optimizer))[0]
@@ -50,22 +59,26 @@ def fit(
     return replace(job, settings=settings, options=replace(job.options, **choice))
 
 
-def _workload_of(job: Job, options: Options, world: World, corpus: Mix, teacher: Any) -> Workload:
-    settings, objective = job.settings, job.data.objective
-    rows = settings.batch_size * (2 if objective == "dpo" else 1)
+def _workload_of(job: Job, objective: Objective, options: Options, world: World, corpus: Mix) -> Workload:
+    settings = job.settings
+    rows = settings.batch_size * objective.rows_per_example
     task = workload_here(world, options, settings.memory, rows, corpus.seq_len)
-    on_host = parse_bytes(settings.host_memory) if settings.host_memory else host_memory()
-    task = replace(task, host_memory=on_host, objective=objective, generates=bool(settings.sample_prompts))
-    task = replace(task, has_images=corpus.target.processor is not None)
-    if teacher is None:
-        return task
-    # The plan knows one model. The teacher's weights are taken to be spread evenly.
-    size = sum(each.numel() for each in teacher.parameters()) * DTYPES[options.precision].itemsize
-    return replace(task, memory=max(1, task.memory - size // world.size))
+    # The plan knows one model. Any other's weights are taken to be spread evenly.
+    others = objective.other_parameters() * DTYPES[options.precision].itemsize // world.size
+    return replace(
+        task,
+        memory=max(1, task.memory - others),
+        host_memory=parse_bytes(settings.host_memory) if settings.host_memory else host_memory(),
+        reference_passes=objective.reference_passes,
+        recomputes_logits=objective.recomputes_logits,
+        generates=bool(settings.sample_prompts),
+        has_images=corpus.target.processor is not None,
+    )
 
 
 def workload_here(world: World, options: Options, given_memory: str | None, batch: int, seq_len: int) -> Workload:
-    device, ranks_here = world.device, int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+    device = world.device
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
     if given_memory is not None:
         memory = parse_bytes(given_memory)
     elif device.type == "cuda":
@@ -80,11 +93,13 @@ class _Fitting:
     """Usual sequences run in micro-batches. A step that has a longer one runs a row at a time."""
 
     def __init__(self, model: Any, stored: torch.dtype, task: Workload, corpus: Mix) -> None:
-        self._task, self._corpus = task, corpus
+        self._task = task
+        self._corpus = corpus
         self._anatomy = cache(lambda task, options: Anatomy(model, task, options, stored))
 
     def first_choice(self, options: Options, optimizer: str | None) -> Estimate:
-        task, longest = self._task, self._corpus.longest_sequence
+        task = self._task
+        longest = self._corpus.longest_sequence
 
         def plan(length: int) -> Estimate:
             """The layout has to hold the longest row."""
@@ -112,7 +127,9 @@ class _Fitting:
 
     def micro_batch(self, options: Options, optimizer: str) -> int | None:
         """The one that was asked for, which may be none. If the default would not fit, the largest that does."""
-        task, asked, together = self._task, options.micro_batch, options.rows_together
+        task = self._task
+        asked = options.micro_batch
+        together = options.rows_together
 
         def needed(length: int, rows: int | None) -> int:
             at_length = replace(task, seq_len=length)
@@ -141,7 +158,8 @@ class _Fitting:
 
     def _refuse_longest_row(self, fits: Callable[[int], bool]) -> None:
         """Raises if the length came from the data and a shorter one would fit. That row may come hours into a run."""
-        corpus, longest = self._corpus, self._corpus.longest_sequence
+        corpus = self._corpus
+        longest = self._corpus.longest_sequence
         lengths = (2**power for power in reversed(range(SHORTEST_POWER, (longest - 1).bit_length())))
         if corpus.target.seq_len is None and (length := next(filter(fits, lengths), None)):
             raise OptionError(

@@ -1,12 +1,13 @@
 """What each rank does in a run: take the steps, measure, save and export."""
 
-import math
+import logging
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
 import torch
+import transformers
 
 from sennit.core.heartbeat import Heartbeat
 from sennit.core.memory import peak_memory
@@ -16,13 +17,13 @@ from sennit.core.world import World
 from sennit.data.mix import Batch
 from sennit.engine.report import add_sums
 from sennit.errors import DivergenceError, StorageError
-from sennit.model.flops import tflops_per_rank
-from sennit.train.divergence import Watch
+from sennit.plan.flops import tflops_per_rank
+from sennit.train.divergence import DivergenceMonitor
 from sennit.train.metrics import Metrics
 from sennit.train.optimizer import learning_rate, set_rates
 from sennit.train.progress import RunProgress
 from sennit.train.settings import Job
-from sennit.train.setup import Run, set_up
+from sennit.train.setup import Run, say, set_up
 from sennit.train.stopping import StopRequest
 from sennit.train.trackers import start_trackers
 
@@ -31,18 +32,27 @@ def train_rank(job: Job) -> int:
     """Returns the signal that stopped the run, or 0 if it has finished."""
     heartbeat = Heartbeat(job.settings.rank_timeout, job.settings.step_timeout)
     with ExitStack() as cleanup, heartbeat.beating():
-        run = set_up(job, World.join(), cleanup)
+        world = World.join()
+        if world.rank > 0:
+            # Every rank would give the same warnings.
+            logging.getLogger("sennit").setLevel(logging.ERROR)
+            transformers.logging.set_verbosity_error()
+        run = set_up(job, world, cleanup)
         return 0 if run is None else Loop(run, heartbeat, cleanup).finish()
 
 
 class Loop:
     def __init__(self, run: Run, heartbeat: Heartbeat, cleanup: ExitStack) -> None:
-        self._run, self._heartbeat, self._cleanup = run, heartbeat, cleanup
-        self._settings, self._world, self._position = run.job.settings, run.world, run.start
+        self._run = run
+        self._heartbeat = heartbeat
+        self._cleanup = cleanup
+        self._settings = run.job.settings
+        self._world = run.world
+        self._position = run.start
         self._leads = run.world.rank == 0
         self._metrics: Metrics | None = None
         self._stopwatch = Stopwatch(torch.device("cpu"))
-        self._watch = Watch(run.engine, self._settings.max_loss, run.start.first_loss, run.start.step)
+        self._monitor = DivergenceMonitor(run.engine, self._settings.max_loss, run.start.first_loss, run.start.step)
         self._saved_step = run.start.step
 
     def finish(self) -> int:
@@ -50,29 +60,30 @@ class Loop:
         # It outlasts the heartbeat, or torchrun's SIGTERM after a death would end us before we had named the rank.
         stopped_by = self._take_steps(self._cleanup.enter_context(StopRequest()))
         if stopped_by:
-            self._say(f"Stopped and saved at step {self._position.step}. The same command resumes the run.")
+            say(self._world, f"Stopped and saved at step {self._position.step}. The same command resumes the run.")
         else:
             self._export()
         return stopped_by
 
     def _take_steps(self, stop: StopRequest) -> int:
-        settings, start = self._settings, self._run.start
+        settings = self._settings
+        start = self._run.start
         held_out = self._evaluate() if start.step == 0 else {}
         lines = [{"step": 0, **held_out}] if held_out else []
         with RunProgress(start.step, start.steps, visible=self._leads) as progress:
             for step in range(start.step + 1, start.steps + 1):
                 with self._stopwatch.timing("data"):
-                    batch = self._run.batch(self._position)
-                metrics, verdict = self._take_step(step, batch)
+                    batch, place = self._run.batches.batch_at(self._position)
+                metrics, verdict = self._take_step(step, batch, place)
                 progress.show(step, metrics["loss"], metrics["tokens_per_second"], metrics["tflops_per_rank"])
                 if step == start.steps or (settings.eval_every and step % settings.eval_every == 0):
                     with self._stopwatch.timing("evaluate"):
                         metrics |= self._evaluate()
                 stopped_by, metrics["peak_memory_bytes"], metrics["seconds"] = self._compare_notes(stop.signal)
                 is_last = stopped_by > 0 or step == start.steps
-                saves = is_last or (step % settings.save_every == 0 and not self._watch.is_doubtful)
+                saves = is_last or (step % settings.save_every == 0 and not self._monitor.is_doubtful)
                 if saves and not verdict:
-                    verdict = self._watch.before_save(batch, is_end=step == start.steps)
+                    verdict = self._monitor.before_save(batch, is_end=step == start.steps)
                 self._record([*lines, metrics], durable=saves)
                 lines = []
                 if verdict:
@@ -103,18 +114,18 @@ class Loop:
         seconds = zip(names, notes[:, 2:].mean(dim=0).tolist(), strict=True)
         return stopped_by, peak, {name: round(value, 6) for name, value in seconds if value}
 
-    def _take_step(self, step: int, batch: Batch) -> tuple[dict[str, Any], str | None]:
-        """Its metrics, and why the run must stop, if it must."""
-        run, settings = self._run, self._settings
+    def _take_step(self, step: int, batch: Batch, place: int) -> tuple[dict[str, Any], str | None]:
+        """Its metrics, and why the run must stop, if it must. `place` is the data's, after this batch."""
+        run = self._run
+        settings = self._settings
         lr = learning_rate(step, run.start.steps, settings)
         set_rates(run.optimizer, lr, settings)
         started = time.perf_counter()
         report = run.engine.step(batch)
         seconds = time.perf_counter() - started
         flops = run.flops.count(batch, int((batch["labels"] != -100).sum()), report.tokens_per_expert)
-        verdict = self._watch.after_step(step, batch, report)
-        place = self._position.place + self._position.rows_after(settings.batch_size)
-        self._position = replace(self._position, step=step, place=place, first_loss=self._watch.first_loss)
+        verdict = self._monitor.after_step(step, batch, report)
+        self._position = replace(self._position, step=step, place=place, first_loss=self._monitor.first_loss)
         self._heartbeat.progress()
         metrics = {
             "step": step,
@@ -137,20 +148,20 @@ class Loop:
 
     def _evaluate(self) -> dict[str, Any]:
         """The held-out metrics and the samples, if there are any."""
-        run, sums, count = self._run, list[dict[str, float]](), 0
-        for batch in run.held_out_batches():
+        run = self._run
+        sums: list[dict[str, float]] = []
+        count = 0
+        for batch in run.batches.held_out():
             if (report := run.engine.evaluate(batch)).tokens:
                 sums.append({"loss": report.loss * report.tokens, **report.sums})
                 count += report.tokens
             self._heartbeat.progress()
         means = {name: total / count for name, total in add_sums(sums).items()}
-        shown = [f"{name} {means[name]:.3f}" for name in ("loss", "margin", "accuracy") if name in means]
-        if means and run.job.data.objective == "sft":
-            means["perplexity"] = math.inf if means["loss"] > 700 else math.exp(means["loss"])
-            shown.append(f"perplexity {means['perplexity']:,.2f}")
         if means:
-            self._say(f"step {self._position.step}: held-out {', '.join(shown)}")
-        samples = {"samples": run.sampler.sample(run.engine)} if run.sampler else {}
+            means = run.objective.held_out_metrics(means)
+            shown = [_show(name, means[name]) for name in run.objective.shown_metrics]
+            say(self._world, f"step {self._position.step}: held-out {', '.join(shown)}")
+        samples = {"samples": run.sample_prompts.sample(run.engine)} if run.sample_prompts else {}
         return {f"held_out_{name}": mean for name, mean in means.items()} | samples
 
     def _record(self, lines: list[dict[str, Any]], durable: bool) -> None:
@@ -162,22 +173,22 @@ class Loop:
                     self._metrics.record(line, durable)
 
     def _begin_writing(self) -> Metrics:
-        run, folder = self._run, self._run.folder
+        run = self._run
+        folder = self._run.folder
         if run.start.step == 0:
             folder.clear()
         length = {} if self._settings.epochs else {"steps": run.start.steps}
         folder.store_options(options := run.job.values() | length | {"micro_batch": run.start.micro_batch})
         metrics = Metrics(folder.metrics, run.start.step, start_trackers(self._settings, options, run.start.step))
         self._cleanup.callback(metrics.close)
-        folder.store_tokenizer(run.tokenizer, run.generation)
-        if run.reference:
-            run.reference.store(folder.reference)
+        folder.store_tokenizer(run.corpus.target.tokenizer, run.generation)
+        run.batches.store(folder)
         return metrics
 
     def _save(self, background: bool) -> None:
         run = self._run
         extra = {"trainer": asdict(replace(self._position, micro_batch=run.engine.micro_batch))}
-        keep = None if self._watch.is_doubtful else self._settings.keep
+        keep = None if self._monitor.is_doubtful else self._settings.keep
         try:
             run.engine.save(run.folder.checkpoints, extra=extra, keep=keep, background=background)
         except StorageError as error:
@@ -186,22 +197,24 @@ class Loop:
         self._heartbeat.progress()
 
     def _export(self) -> None:
-        run, folder = self._run, self._run.folder
+        run = self._run
+        folder = self._run.folder
         with self._world.together():
             if self._leads:
                 if not folder.tokenizer.exists():
-                    folder.store_tokenizer(run.tokenizer, run.generation)
+                    folder.store_tokenizer(run.corpus.target.tokenizer, run.generation)
                 folder.new_draft()
         run.engine.export(folder.draft, self._settings.export_dtype, merge=self._settings.merge)
         with self._world.together():
             if self._leads:
                 folder.finish_export(self._position.export_label(self._settings))
-        if skipped := self._watch.skipped:
-            self._say(
-                f"Steps skipped, whose gradient was not finite: {len(skipped):,}. The first was step {skipped[0]}."
+        if skipped := self._monitor.skipped:
+            say(
+                self._world,
+                f"Steps skipped, whose gradient was not finite: {len(skipped):,}. The first was step {skipped[0]}.",
             )
-        self._say(f"The model is in {folder.model}, and the metrics are in {folder.metrics}.")
+        say(self._world, f"The model is in {folder.model}, and the metrics are in {folder.metrics}.")
 
-    def _say(self, message: str) -> None:
-        if self._leads:
-            print(message, flush=True)
+
+def _show(name: str, value: float) -> str:
+    return f"{name} {value:,.2f}" if name == "perplexity" else f"{name} {value:.3f}"

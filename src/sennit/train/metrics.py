@@ -15,7 +15,8 @@ from sennit.train.trackers import Tracker
 class Metrics:
     def __init__(self, file: Path, done: int, trackers: Sequence[Tracker] = ()) -> None:
         """Drops what an earlier attempt wrote after step `done`, for those steps will be taken again."""
-        self._file, self._trackers = file, trackers
+        self._file = file
+        self._trackers = trackers
         with file.open("a+b") as lines:
             lines.seek(0)
             lines.truncate(sum(map(len, takewhile(lambda line: _is_up_to(line, done), lines))))

@@ -8,10 +8,11 @@ from transformers import AddedToken
 
 from sennit.errors import ModelError, OptionError
 from sennit.files.opening import grow_vocabulary, open_model
-from sennit.model.lora import add_lora, set_dropout
-from sennit.model.lora_export import token_tables
-from sennit.model.lora_targets import choose_targets
-from sennit.model.origin import find_origins
+from sennit.model.building.origin import find_origins
+from sennit.model.lora import add_lora
+from sennit.model.lora.export import token_tables
+from sennit.model.lora.targets import choose_targets
+from sennit.model.lora.wrapping import set_dropout
 from sennit.model.towers import find_towers
 from sennit.train.settings import Settings, parse_overrides
 

@@ -49,7 +49,8 @@ def learning_rate(step: int, steps: int, settings: Settings) -> float:
         return settings.peak_rate * step / rising
     by_schedule = {"constant": 0, "wsd": round(settings.cooldown * steps)}
     falling = min(steps - rising, by_schedule.get(settings.lr_schedule, steps))
-    fallen, height = max(0, step - 1 - (steps - falling)), settings.peak_rate - settings.min_lr
+    fallen = max(0, step - 1 - (steps - falling))
+    height = settings.peak_rate - settings.min_lr
     if not fallen:
         return settings.peak_rate
     if settings.lr_schedule == "cosine":

@@ -39,6 +39,6 @@ def _for_images_alone(config: Any, name: str, hub: dict[str, Any]) -> Any:
     settings |= dict.fromkeys(kind.get_attributes())
     settings["image_processor"] = AutoImageProcessor.from_pretrained(name, **hub)
     settings["tokenizer"] = transformers.AutoTokenizer.from_pretrained(name, **hub)
-    lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+    unchecked = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     accepted = inspect.signature(kind.__init__).parameters
-    return lenient(**{key: value for key, value in settings.items() if key in accepted})
+    return unchecked(**{key: value for key, value in settings.items() if key in accepted})

@@ -1,19 +1,15 @@
 """What the trainer adds to a checkpoint, and whether a command may go on from one."""
 
 import hashlib
-import logging
 import math
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from sennit.data.mix import Mix
-from sennit.data.notes import Rules
 from sennit.errors import OptionError, StorageError
 from sennit.files.adapters import AdapterFolder
 from sennit.train.settings import Job, Settings, parse_overrides
 
-log = logging.getLogger("sennit")
 RATES = ("lr_schedule", "cooldown", "min_lr", "adam_beta1", "adam_beta2", "adam_epsilon")
 # The options that change the result. All others may change freely from one start to the next.
 RECIPE = (
@@ -22,11 +18,8 @@ RECIPE = (
     *("quantize", "optimizer", "objective", "dpo_beta", "dpo_loss", "warmup_steps", "lora_dropout"),
     *RATES,
 )
-SAMPLED_BYTES, SAMPLES = 4096, 64
-DATA_OPTIONS = (
-    *("held_out", "packing", "text_column", "prompt_column", "completion_column", "messages_column"),
-    *("encoding", "split", "data_config", "chat_template"),
-)
+SAMPLED_BYTES = 4096
+SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -42,6 +35,8 @@ class Position:
     end: int | None = None
     """The place at which the run's epochs are over. The last step stops there, with a smaller batch."""
     first_loss: float | None = None
+    fills_last_step: bool = False
+    """Whether it has no `end`, and takes its last step's rows from the next epoch. Runs did so before `end` came."""
 
     @classmethod
     def stored_in(cls, extra: Any, folder: Path) -> "Position":
@@ -53,13 +48,9 @@ class Position:
         earlier |= {"quantize": None, "optimizer": "adamw", "objective": "sft"}
         earlier |= {name: getattr(Settings, name) for name in RATES}
         earlier |= {"warmup_steps": None, "lora_dropout": 0.0}
-        earlier["rules"] = int(Rules.OF_DB1F3CF if stored["identity"].get("lenient", True) else Rules.OF_87F6B22)
         known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        known.setdefault("fills_last_step", "end" not in stored)
         return cls(**known | {"identity": earlier | stored["identity"]})
-
-    @property
-    def rules(self) -> Rules:
-        return Rules(self.identity["rules"])
 
     def rows_after(self, batch: int) -> int:
         """The next step's sequences."""
@@ -82,37 +73,15 @@ def stored_targets(settings: Settings, stored: Position, description: dict[str, 
     return list(description["adapter"]["updates"]) if is_same and description.get("adapter") else []
 
 
-def identify(job: Job, data_fingerprint: str, rules: Rules, train_vision: bool) -> dict[str, Any]:
+def identify(job: Job, data_fingerprint: str, train_vision: bool) -> dict[str, Any]:
     values = job.values() | {"override": parse_overrides(job.settings.override)}
     found: dict[str, Any] = {
         "model": _identify_model(job.settings.model, job.settings.revision),
         "data": data_fingerprint,
     }
     found |= {"teacher": _identify_model(job.settings.teacher, None)} if job.settings.teacher else {}
-    found |= {"rules": int(rules), "lenient": rules is Rules.OF_DB1F3CF, "train_vision": train_vision}
+    found["train_vision"] = train_vision
     return {key: values[key] for key in RECIPE} | found
-
-
-def with_corrected_tokens(
-    stored: Position, identity: dict[str, Any], job: Job, corpus: Mix, options: dict[str, Any]
-) -> Position:
-    """Lets a run of the first release keep its place, though the same data now gives other tokens or labels.
-
-    That release knew its data only by the tokens. So the data counts as the same if it has the same name and options,
-    and is of a kind whose tokens have been corrected.
-    """
-    if "lenient" in stored.identity or stored.identity.get("data") == identity["data"]:
-        return stored
-    values, facts = job.values(), corpus.parts[0].corpus.facts
-    has_same_name = Path(options.get("data", "")).name == Path(job.settings.data).absolute().name
-    has_same_options = all(options.get(key) == values[key] for key in DATA_OPTIONS) and not job.data.mix
-    if not (has_same_name and has_same_options and (facts["has_chats"] or facts["has_own_special_tokens"])):
-        return stored
-    log.warning(
-        "This run was stored by an earlier Sennit, and its tokens or labels have been corrected since. It goes on at "
-        "its place, with the corrected ones. Whether the files are still the same cannot be checked."
-    )
-    return replace(stored, identity=stored.identity | {"data": identity["data"]})
 
 
 def _identify_model(name: str, revision: str | None) -> str:
@@ -135,7 +104,8 @@ def _identify_model(name: str, revision: str | None) -> str:
 
 def starting_position(job: Job, identity: dict[str, Any], sequences: int, stored: Position | None) -> Position:
     """Where this command starts: at the stored position, if it may, and with the length that it asks for."""
-    settings, position = job.settings, stored or Position(identity=identity)
+    settings = job.settings
+    position = stored or Position(identity=identity)
     changed = [key for key, value in identity.items() if position.identity.get(key, value) != value]
     if changed and not settings.allow_changes:
         # Options such as the seed change the data's fingerprint too, and are the better clue.
@@ -152,8 +122,8 @@ def starting_position(job: Job, identity: dict[str, Any], sequences: int, stored
     if settings.epochs is not None:
         end = math.ceil(round(settings.epochs * sequences, 6))
         steps = max(1, position.step + math.ceil((end - place) / settings.batch_size))
-    if identity["rules"] != Rules.CURRENT:
-        end = None  # Those runs filled their last step from the next epoch.
+    if position.fills_last_step:
+        end = None
     if changed:
         position = replace(position, first_loss=None)
     micro_batch = job.options.micro_batch or position.micro_batch
@@ -164,5 +134,5 @@ def _describe(key: str, stored: Position, identity: dict[str, Any]) -> str:
     if key in ("model", "teacher", "teacher_weights"):
         return f"another {key.removesuffix('_weights')}"
     if key == "data":
-        return "other data, or read it with other options"
+        return "other data, or other tokens from it, as other options or an earlier Sennit can give"
     return f"{key}={stored.identity[key]!r}, not {identity[key]!r}"

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -278,20 +278,12 @@ class Job:
     data: DataOptions
 
     def __post_init__(self) -> None:
-        for name in (
-            ("ep", "tp", "pp", "cp", "zero", "recompute", "recompute_keeps", "cut") if self.settings.auto else ()
-        ):
-            if getattr(self.options, name) != getattr(TrainOptions, name):
-                raise OptionError(f"--auto chooses {name} itself. Leave out one of the two.")
-        settings, objective = self.settings, self.data.objective
-        if (objective == "distill") != bool(settings.teacher):
-            raise OptionError("--objective distill and --teacher MODEL go together. Give both, or neither.")
-        if objective != "dpo" and (settings.dpo_beta, settings.dpo_loss) != (Settings.dpo_beta, Settings.dpo_loss):
-            raise OptionError("--dpo-beta and --dpo-loss are for --objective dpo. Add that, or leave them out.")
-        if settings.sample_prompts and self.options.pp > 1:
+        if self.settings.auto:
+            for name in ("ep", "tp", "pp", "cp", "zero", "recompute", "recompute_keeps", "cut"):
+                if getattr(self.options, name) != getattr(TrainOptions, name):
+                    raise OptionError(f"--auto chooses {name} itself. Leave out one of the two.")
+        if self.settings.sample_prompts and self.options.pp > 1:
             raise OptionError(f"--sample-prompts cannot generate with pp={self.options.pp}. Leave out one of the two.")
-        if objective == "dpo" and self.options.rows_together % 2:
-            object.__setattr__(self, "options", replace(self.options, rows_together=2 * self.options.rows_together))
 
     def values(self) -> dict[str, Any]:
         return asdict(self.settings) | asdict(self.data) | asdict(self.options)

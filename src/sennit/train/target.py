@@ -11,14 +11,15 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from sennit.data.cache import ANY_LENGTH, Target
 from sennit.data.images import Processor
-from sennit.data.notes import Rules
 from sennit.errors import ModelError, OptionError
 from sennit.files.adapters import AdapterFolder
 from sennit.files.opening import has_vocabulary
-from sennit.model.origin import find_origins
-from sennit.model.rotary import length_dependent_rotaries
-from sennit.model.separation import ON_THE_CPU, is_swayed_by_padding, separates_documents
-from sennit.parallel.context.plan import ContextPlan
+from sennit.model import traits
+from sennit.model.building.origin import find_origins
+from sennit.probe.documents import DocumentTrials, separates_documents
+from sennit.probe.ghost import PORTABLE
+from sennit.probe.padding import ignores_padding
+from sennit.probe.rope import length_dependent_ropes
 from sennit.train.model import add_tokens, context_of
 from sennit.train.processor import open_processor
 
@@ -31,20 +32,21 @@ def open_target(
     template: Path | None,
     seq_len: int | None,
     new_tokens: Sequence[str] = (),
-    rules: Rules = Rules.CURRENT,
 ) -> Target:
     """`name` is the folder or the Hub model that has the tokenizer. It is read at the commit that `model` came from."""
     origin, _ = find_origins(model).get(model, (None, ""))
     with_tokenizer = name
     if adapter := AdapterFolder.at(name):
-        name, revision = adapter.base, revision or adapter.revision
+        name = adapter.base
+        revision = revision or adapter.revision
         with_tokenizer = with_tokenizer if adapter.has_tokenizer else name
     revision = origin.commit if origin and origin.commit and origin.opened_from.name == name else revision
     tokenizer = open_tokenizer(with_tokenizer, revision, trust_remote_code, template)
     if new_tokens:
         add_tokens(model, tokenizer, new_tokens)
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    config, hub = model.config, {"revision": revision, "trust_remote_code": trust_remote_code}
+    config = model.config
+    hub = {"revision": revision, "trust_remote_code": trust_remote_code}
 
     def for_images(where: str) -> Processor:
         processor, its_template = open_processor(config, name, hub, where)
@@ -53,9 +55,9 @@ def open_target(
             tokenizer.chat_template = its_template
         return processor
 
-    pads_left = rules is Rules.CURRENT and _needs_left_padding(model, name)
-    separates = can_pack(model, rules is Rules.OF_DB1F3CF) and not pads_left
-    target = Target(tokenizer, seq_len, vocabulary, separates, _stop_ids(model.generation_config), rules, for_images)
+    pads_left = _needs_left_padding(model, name)
+    separates = can_pack(model) and not pads_left
+    target = Target(tokenizer, seq_len, vocabulary, separates, traits.stop_ids(model.generation_config), for_images)
     return replace(target, context=context_of(model) or ANY_LENGTH, pads_left=pads_left)
 
 
@@ -63,21 +65,18 @@ def base_stop_ids(model: Any) -> tuple[int, ...]:
     """Where generation stops under peft, which reads the base model's files and not the adapter's."""
     origin, _ = find_origins(model)[model]
     try:
-        return _stop_ids(GenerationConfig.from_pretrained(origin.opened_from.folder))
+        return traits.stop_ids(GenerationConfig.from_pretrained(origin.opened_from.folder))
     except OSError:
-        return _stop_ids(GenerationConfig.from_model_config(model.config))
-
-
-def _stop_ids(generation: Any) -> tuple[int, ...]:
-    stops = generation.eos_token_id
-    return tuple(stops) if isinstance(stops, list) else () if stops is None else (stops,)
+        return traits.stop_ids(GenerationConfig.from_model_config(model.config))
 
 
 def _needs_left_padding(model: Any, name: str) -> bool:
     """A row must give what it gives alone, as at inference."""
-    if not is_swayed_by_padding(model) or length_dependent_rotaries(model):
+    on_the_right = ignores_padding(model)
+    # If the trial cannot run, rows are padded as transformers pads them, and the engine then skips none of that.
+    if on_the_right or on_the_right.crashed or length_dependent_ropes(model):
         return False
-    if is_swayed_by_padding(model, on_the_left=True):
+    if not ignores_padding(model, on_the_left=True):
         raise ModelError(
             f"{name} gives a row another result when it is padded, on either side, so `sennit train` would teach it "
             "what inference never sees. Train it with sennit.parallelize, on batches with no padding."
@@ -85,11 +84,11 @@ def _needs_left_padding(model: Any, name: str) -> bool:
     return True
 
 
-def can_pack(model: Any, lenient: bool = False) -> bool:
-    """A run of the first release keeps its sequences, which were packed only if the model's own masks would do."""
-    if not lenient and not ContextPlan(model, 1).findings.cannot_pack:
+def can_pack(model: Any) -> bool:
+    """Whether the documents of a packed row stay apart: through our attention, or through the model's own masks."""
+    if DocumentTrials(model).packing:
         return True
-    return model.config._attn_implementation in ON_THE_CPU and bool(separates_documents(model))
+    return model.config._attn_implementation in PORTABLE and bool(separates_documents(model))
 
 
 def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool, template: Path | None) -> Any:

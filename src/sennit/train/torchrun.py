@@ -29,7 +29,8 @@ def torchrun_group(timeout: timedelta) -> Iterator[None]:
 
 
 def _name_attempt(store: dist.Store, size: int) -> str:
-    name, answered = secrets.token_hex(8), 0
+    name = secrets.token_hex(8)
+    answered = 0
     deadline = time.monotonic() + dist.constants.default_pg_timeout.total_seconds()
     while (joined := store.add(f"sennit/joined/{name}", 0)) < size - 1:
         if time.monotonic() > deadline:

@@ -39,7 +39,8 @@ class Tracker:
     """Training never waits for it, and goes on if it fails."""
 
     def __init__(self, name: str, connection: AbstractContextManager[Send]) -> None:
-        self._name, self._has_failed = name, False
+        self._name = name
+        self._has_failed = False
         self._queue = SimpleQueue[tuple[int, dict[str, float]] | None]()
         self._thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
         self._thread.start()
@@ -78,7 +79,8 @@ def start_trackers(settings: Settings, options: Mapping[str, Any], done: int) ->
     folder = RunFolder(settings.out)
     if not (folder.tracker_id.exists() and folder.tracker_id.read_bytes()):
         folder.tracker_id.write_text(secrets.token_hex(4))
-    name, plain = settings.run_name or settings.out.resolve().name, json.loads(json.dumps(options, default=str))
+    name = settings.run_name or settings.out.resolve().name
+    plain = json.loads(json.dumps(options, default=str))
     entry = Entry(folder, folder.tracker_id.read_text(errors="replace").strip(), name, settings.project, plain, done)
     return [Tracker(kind, CONNECTIONS[kind](entry)) for kind in settings.trackers]
 
@@ -87,7 +89,8 @@ def start_trackers(settings: Settings, options: Mapping[str, Any], done: int) ->
 def _wandb(entry: Entry) -> Iterator[Send]:
     import wandb
 
-    project, folder = entry.project_or("WANDB_PROJECT"), os.environ.get("WANDB_DIR", entry.folder.path)
+    project = entry.project_or("WANDB_PROJECT")
+    folder = os.environ.get("WANDB_DIR", entry.folder.path)
     with wandb.init(
         project=project, name=entry.name, id=entry.id, resume="allow", config=dict(entry.options), dir=folder
     ) as run:
@@ -115,7 +118,8 @@ def _trackio(entry: Entry) -> Iterator[Send]:
     import trackio
 
     # It knows a run by its name.
-    project, name = entry.project_or("TRACKIO_PROJECT"), f"{entry.name}-{entry.id}"
+    project = entry.project_or("TRACKIO_PROJECT")
+    name = f"{entry.name}-{entry.id}"
     run = trackio.init(project=project, name=name, resume="allow", config=dict(entry.options))
     yield lambda step, numbers: run.log(numbers, step=step)
     run.finish()

@@ -57,8 +57,13 @@ class Alone:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         """`dtype` is the type of a pass. The weights and the sums of gradients are fp32."""
-        self.model, self._options, self._device, self._dtype = model.to(device), options, device, dtype
-        self._optimizer, self._loss_fn, self._count_fn = sgd(model), hooks.get("loss_fn"), hooks.get("count_fn")
+        self.model = model.to(device)
+        self._options = options
+        self._device = device
+        self._dtype = dtype
+        self._optimizer = sgd(model)
+        self._loss_fn = hooks.get("loss_fn")
+        self._count_fn = hooks.get("count_fn")
         self._config: Any = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
         self._own_routers: list[Any] = [each for each in model.modules() if hasattr(each, "selection_bias")]
         own = [module.experts for module in model.modules() if getattr(module, "router", None) in self._own_routers]
@@ -85,15 +90,19 @@ class Alone:
         """`rows_in_pass` counts only where neither the options nor the stated objective fix the micro-batch."""
         self._optimizer.zero_grad()
         self._load.clear()
-        options, batch = self._options, self._on_device(batch)
+        options = self._options
+        batch = self._on_device(batch)
         weights = self._term_weights(batch)
         has_capacity = any(router.options.capacity_factor is not None for router in self._own_routers)
         is_global = options.balance == "global"
         couples_rows = has_capacity or ("aux_loss" in weights and not is_global)
         size = options.micro_batch or (options.rows_together if couples_rows else rows_in_pass)
-        count, numbers = self._count(batch) or 1, dict.fromkeys(["loss", *weights], 0.0)
+        count = self._count(batch) or 1
+        numbers = dict.fromkeys(["loss", *weights], 0.0)
         # A global term's gradient needs every pass, so their backward waits for the last.
-        waiting, passes, pieces = torch.zeros((), device=self._device), [], list(_cut(batch, size))
+        waiting = torch.zeros((), device=self._device)
+        passes = []
+        pieces = list(_cut(batch, size))
         for micro in pieces:
             with self._watching(logits=options.balance in ("layer", "global") or options.z_weight > 0) as seen:
                 parts = {"loss": self.summed_loss(micro) / count}
@@ -148,7 +157,7 @@ class Alone:
             tree_map_only, Tensor, lambda each: each.to(self._dtype) if each.is_floating_point() else each
         )
         parameters = rounded(dict(self.model.named_parameters()))
-        # Autocast settles the products in which a rounded parameter meets an fp32 buffer.
+        # Autocast settles the matmuls in which a rounded parameter meets an fp32 buffer.
         with torch.autocast(self._device.type, self._dtype):
             return torch.func.functional_call(self.model, parameters, (), rounded(inputs) | keywords)
 
@@ -165,7 +174,8 @@ class Alone:
     def _ignores_first_label(self, batch: Batch) -> bool:
         """As a loss for the next token does. Found by changing that label."""
         if self._shifts is None:
-            row, losses = dict(next(_cut(batch, 1))), []
+            row = dict(next(_cut(batch, 1)))
+            losses = []
             if isinstance(mask := row.get("attention_mask"), Tensor) and mask.ndim == 2:
                 row["attention_mask"] = torch.ones_like(mask)
             for first in (0, 1):
@@ -178,8 +188,10 @@ class Alone:
         return self._shifts
 
     def _term_weights(self, batch: Batch) -> dict[str, float]:
-        options, configured = self._options, getattr(self._config, "router_aux_loss_coef", None)
-        given, weights = options.balance_weight, {}
+        options = self._options
+        configured = getattr(self._config, "router_aux_loss_coef", None)
+        given = options.balance_weight
+        weights = {}
         if options.balance in ("layer", "global"):
             weights["aux_loss"] = (configured or 0.01) if given is None else given
         elif options.balance == "model" and getattr(self._config, "output_router_logits", False):
@@ -194,7 +206,8 @@ class Alone:
 
     def _layer_terms(self, seen: Seen, real: Tensor | None) -> dict[str, Tensor]:
         """The Switch loss and the z-loss, each averaged over the layers. Also adds to each expert's load."""
-        switch, z = [], []
+        switch = []
+        z = []
         if not self._layers:  # Llama-4 runs every expert, and only the logits show which ones count.
             seen.choices = [("", each.topk(self._config.num_experts_per_tok).indices) for each, _ in seen.scores]
         for place, (path, choices) in enumerate(seen.choices):
@@ -208,7 +221,8 @@ class Alone:
             self._load[path] = self._load.get(path, 0) + load
             if seen.scores:
                 logits, score = seen.scores[place]
-                logits, tokens = logits.flatten(0, -2)[is_token].float(), is_token.sum().clamp(min=1)
+                logits = logits.flatten(0, -2)[is_token].float()
+                tokens = is_token.sum().clamp(min=1)
                 mean_probability = (score(logits) / score(logits).sum(dim=1, keepdim=True)).sum(dim=0) / tokens
                 switch.append(experts * (load / load.sum().clamp(min=1) * mean_probability).sum())
                 z.append(logits.logsumexp(dim=1).square().sum() / tokens)
@@ -216,7 +230,8 @@ class Alone:
 
     @contextmanager
     def _watching(self, logits: bool) -> Iterator[Seen]:
-        seen, softmax = Seen(), partial(torch.softmax, dim=-1)
+        seen = Seen()
+        softmax = partial(torch.softmax, dim=-1)
 
         def note_choices(path: str, _layer: nn.Module, args: Any, kwargs: Any, _output: Any) -> None:
             seen.choices.append((path, args[1] if len(args) > 1 else kwargs["top_k_index"]))
@@ -260,7 +275,8 @@ def _rows(batch: Batch) -> int:
 
 def _cut(batch: Batch, size: int | None) -> Iterator[Batch]:
     """What is not as long as the batch, such as one row of positions for all, goes whole into each micro-batch."""
-    rows, lengths = _rows(batch), _lengths(batch)
+    rows = _rows(batch)
+    lengths = _lengths(batch)
     for start in range(0, rows, size := size or rows):
         yield {key: each[start : start + size] if lengths.get(key) == rows else each for key, each in batch.items()}
 
@@ -276,7 +292,7 @@ def _size(batch: Batch) -> int:
 
 
 class ReversedSums(TorchDispatchMode):
-    """Each matrix product adds its terms in the opposite order. Nothing else changes."""
+    """Each matmul adds its terms in the opposite order. Nothing else changes."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket in (aten.mm, aten.addmm, aten.bmm):

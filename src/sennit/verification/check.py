@@ -14,20 +14,20 @@ import torch
 import transformers
 from torch import nn
 
+from sennit.batching.batch import Batch, count_rows
 from sennit.core.launch import run_ranks
 from sennit.core.layout import Layout
 from sennit.errors import DataError, ModelError, OptionError
 from sennit.files.adapters import AdapterFolder
 from sennit.files.opening import open_model, read_config
 from sennit.files.quantized import format_of
-from sennit.model.building import config_levels, with_overrides
-from sennit.model.shrink import seeded_model, shrink
+from sennit.model.building.from_config import config_levels, with_overrides
 from sennit.model.structure import refuse_layer_drop
 from sennit.model.traits import inner_stock_models
-from sennit.objective.batch import Batch, count_rows
 from sennit.options import AXES, Options
+from sennit.probe.shrink import seeded_model, shrink
 from sennit.verification.compare import Trial, run_trial
-from sennit.verification.samples import ragged_batch, stock_model, unpacked_model
+from sennit.verification.samples import dequantized_model, ragged_batch, stock_model
 from sennit.verification.verdict import Verdict
 
 HOOKS = ("loss_fn", "token_loss_fn", "count_fn", "tp_plan", "example")
@@ -57,7 +57,8 @@ def verify(
     if not all(map(count_rows, batches)):
         raise DataError("A batch has no rows, so there is nothing to compare.")
     if isinstance(model, nn.Module):
-        what, make_model = type(model).__name__, _copying(model, hooks)
+        what = type(model).__name__
+        make_model = _copying(model, hooks)
         make_unmodified = make_model
         if not batches:
             raise DataError("A model of your own needs a batch to be checked on: verify(model, batch, nproc=...).")
@@ -66,7 +67,8 @@ def verify(
         if adapter := AdapterFolder.at(model):
             if full:
                 raise OptionError(f"{model} is an adapter. For full=True, give its base model, {adapter.base}.")
-            model, hub = adapter.base, adapter.hub(hub)
+            model = adapter.base
+            hub = adapter.hub(hub)
         is_config = isinstance(model, transformers.PreTrainedConfig)
         config = model if is_config else read_config(os.fspath(model), trust_remote_code, hub)
         is_packed = format_of(config.to_dict(), config.name_or_path or "The model") is not None
@@ -77,8 +79,9 @@ def verify(
             raise OptionError("full=True needs weights. Pass the model's Hub name or folder, and not its config.")
         if full:
             hub["trust_remote_code"] = trust_remote_code
-            what, make_model = f"{model}, with its real weights", partial(open_model, model, config=config, **hub)
-            make_unmodified = partial(unpacked_model if is_packed else stock_model, os.fspath(model), config, hub)
+            what = f"{model}, with its real weights"
+            make_model = partial(open_model, model, config=config, **hub)
+            make_unmodified = partial(dequantized_model if is_packed else stock_model, os.fspath(model), config, hub)
         else:
             layers = sum(settings.cut or [settings.stages])
             config = shrink(config, ep=layout.ep, tp=layout.tp, layers=layers, trust_remote_code=trust_remote_code)
@@ -100,10 +103,12 @@ def verify(
 
 def _run_checks(trial: Trial, nproc: int, gpus: int) -> Verdict:
     """Stops at the first check that fails."""
-    whole, options = Verdict(trial.subject, ()), trial.options
+    whole = Verdict(trial.subject, ())
+    options = trial.options
     places = [("", nproc, options, False)]
     if 0 < gpus < nproc:
-        ep, tp = math.gcd(options.ep, gpus), math.gcd(options.tp, gpus)
+        ep = math.gcd(options.ep, gpus)
+        tp = math.gcd(options.tp, gpus)
         smaller = replace(options, ep=ep, tp=tp, pp=1, cp=1, cut=None, order=AXES)
         places = [("", nproc, replace(options, kernels="torch"), True), ("GPU ", gpus, smaller, False)]
         note = f"{nproc} ranks need a GPU each, and this machine has {gpus}. So the layout is checked on the CPU, "

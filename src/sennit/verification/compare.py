@@ -9,15 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from sennit.batching.agreement import CheckedBatch
+from sennit.batching.batch import Batch
+from sennit.batching.inputs import ModelInputs
 from sennit.core.randomness import seeded
 from sennit.core.weights import DTYPES, Values, Weight
 from sennit.core.world import World
 from sennit.engine import Engine, parallelize
 from sennit.errors import ModelError, SennitError
 from sennit.files.gather import Gatherer, Piece, masters
+from sennit.losses.choice import choose_loss
 from sennit.model.structure import find_experts
-from sennit.objective.batch import Batch
-from sennit.objective.task import Task
 from sennit.options import Options
 from sennit.verification.alone import Alone, ReversedSums, sgd
 from sennit.verification.samples import (
@@ -60,7 +62,9 @@ class Trial:
 
 def run_trial(trial: Trial) -> Verdict:
     """Every rank calls this. Rank 0 also trains the unmodified model, and its verdict is the whole one."""
-    world, notes, precision = World.join(), [], trial.options.precision
+    world = World.join()
+    notes = []
+    precision = trial.options.precision
     # cuDNN would otherwise round an fp32 convolution to 10 bits.
     torch.backends.cudnn.allow_tf32 = False
     with world.together():
@@ -103,7 +107,7 @@ def _exact_rows(engine: Engine, alone: Alone | None, steps: list[Case], world: W
         rows += [worst(quantity, step.name, each) for quantity, each in gaps.items()]
         if alone:
             alone.update()
-    floats = [weight for weight in engine._step.blueprint.weights if weight.dtype.is_floating_point]
+    floats = [weight for weight in engine.rank_state.weights if weight.dtype.is_floating_point]
     last = _stored_gaps(floats, masters(floats), alone.weights() if alone else None, world)
     return [*rows, worst("weights", "last step", last)]
 
@@ -113,8 +117,10 @@ def _rounded_verdict(trial: Trial, engine: Engine, alone: Alone | None, steps: l
 
     All three start each step from the layout's weights. Otherwise they would drift apart, and the bounds would grow.
     """
-    parameters = [weight for weight in engine._step.blueprint.weights if weight.trainable]
-    precision, rows, own_errors = trial.options.precision, [], []
+    parameters = [weight for weight in engine.rank_state.weights if weight.trainable]
+    precision = trial.options.precision
+    rows = []
+    own_errors = []
     rounded = trial.alone(world.device, precision) if alone else None
     with pinned_choices(engine.model, *(each.model for each in (alone, rounded) if each), alike=trial.options.cp > 1):
         for step in steps:
@@ -166,19 +172,17 @@ def _update_to(after: Tensors, before: Tensors, alone: Alone) -> Tensors:
 
 def _step(engine: Engine, alone: Alone | None, step: Case, world: World) -> tuple[Gaps, dict[str, float]]:
     """The engine's whole step beside the model's backward. Returns the gaps, and the model's own numbers."""
-    storage = engine._step.storage
     while True:
         with routing_of(step, engine.model):
             engine.forward_backward(step.batch)
-        storage.finish_sums()
         scale = engine.loss_scale
-        gradients = {store.weight: store.gradient().detach().cpu() / scale for store in storage.trainable}
+        gradients = {weight: gradient.cpu() for weight, gradient in engine.rank_state.gradients()}
         report = engine.update()
         # fp16 skips steps until it has found its loss scale.
         if engine.loss_scale >= scale:
             break
     numbers = _backward(alone, step, engine.micro_batch) if alone else {}
-    trainable = [weight for weight in engine._step.blueprint.weights if weight.trainable]
+    trainable = [weight for weight in engine.rank_state.weights if weight.trainable]
     gaps = _stored_gaps(trainable, gradients, alone.gradients() if alone else None, world)
     return _number_gaps(vars(report), numbers) | {"gradients": gaps}, numbers
 
@@ -190,9 +194,12 @@ def _backward(alone: Alone, step: Case, rows_in_pass: int | None, loss_scale: fl
 
 def _is_random(alone: Alone, trial: Trial, device: torch.device) -> bool:
     # A mistake in the batch gets the message that training would give.
-    task, losses = Task(alone.model, trial.hooks.get("loss_fn"), trial.hooks.get("count_fn")), []
-    task.check(trial.batches[0])
-    task.require_labels(trial.batches[0])
+    batch = trial.batches[0]
+    loss_fn = trial.hooks.get("loss_fn")
+    loss, counter = choose_loss(alone.model, Options(), loss_fn, trial.hooks.get("count_fn"))
+    ModelInputs(alone.model, counter, has_loss_fn=loss_fn is not None).check(batch)
+    loss.check(CheckedBatch(batch, False, batch, batch))
+    losses = []
     for seed in (1, 2):
         with seeded(seed, device), torch.no_grad():
             try:
@@ -219,7 +226,8 @@ def _stored_gaps(
     weights: list[Weight], parts: Mapping[Weight, Values], wholes: Tensors | None, world: World
 ) -> dict[str, Gap]:
     """Each rank compares all that it stores, so that a copy which has drifted from its owner shows too."""
-    squares, sizes = torch.zeros(2, len(weights), dtype=torch.float64), []
+    squares = torch.zeros(2, len(weights), dtype=torch.float64)
+    sizes = []
     for place, weight in enumerate(weights):
         whole = torch.empty(weight.shape) if wholes is None else wholes[weight.name].cpu().float().contiguous()
         sizes.append(float(world.control.broadcast(whole).double().norm()))
@@ -235,7 +243,9 @@ def _stored_gaps(
 
 
 def _error_against_itself(trial: Trial, steps: list[Case], rows_in_pass: int | None, device: torch.device) -> float:
-    plain, reordered, gaps = trial.alone(device), trial.alone(device), []
+    plain = trial.alone(device)
+    reordered = trial.alone(device)
+    gaps = []
     for step in steps:
         numbers = _backward(plain, step, rows_in_pass)
         with ReversedSums():

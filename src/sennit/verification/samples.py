@@ -11,17 +11,17 @@ import torch
 import transformers
 from torch import nn
 
+from sennit.batching.batch import Batch, take_rows
 from sennit.core.torch_private import Dropout, tree_map_only
 from sennit.core.weights import list_weights
 from sennit.files.opening import open_model
-from sennit.kernels.packing import Packing
+from sennit.kernels.dequantize.formats import QuantFormat
+from sennit.model.building.origin import find_origins
 from sennit.model.dense_experts import has_row_for_each_choice, is_dense_experts
-from sennit.model.lora_targets import EXPERT_MATRICES
-from sennit.model.origin import find_origins
-from sennit.model.shrink import PLAIN_EXPERTS
+from sennit.model.lora.targets import EXPERT_MATRICES
 from sennit.model.structure import find_experts
 from sennit.moe.routers import Router
-from sennit.objective.batch import Batch, take_rows
+from sennit.probe.shrink import PLAIN_EXPERTS
 
 RANDOMNESS = re.compile("dropout|pdrop|jitter|layerdrop")
 MASKED = -1e4
@@ -55,8 +55,8 @@ def stock_model(name: str, config: Any, keywords: dict[str, Any]) -> nn.Module:
 
 
 @torch.no_grad()
-def unpacked_model(name: str, config: Any, keywords: dict[str, Any]) -> nn.Module:
-    """The stock model with a quantized one's values. Sennit unpacks them, since transformers misreads some."""
+def dequantized_model(name: str, config: Any, keywords: dict[str, Any]) -> nn.Module:
+    """The stock model with a quantized one's values. Sennit dequantizes them, since transformers misreads some."""
     model = open_model(name, config=config, **PLAIN_EXPERTS, **keywords)
     origin = find_origins(model)[model][0]
     for weight in list_weights(model):
@@ -83,8 +83,8 @@ def with_rounded_experts(model: nn.Module, quantize: str | None) -> nn.Module:
     """The stock model with the values that `quantize` leaves."""
     for stack, is_transposed in expert_stacks(model) if quantize else ():
         for matrix in stack.mT if is_transposed else stack:
-            packing = Packing(str(quantize), len(matrix), matrix.shape[1])
-            matrix.copy_(packing.reference_unpack(*packing.pack(matrix)))
+            quant_format = QuantFormat(str(quantize), len(matrix), matrix.shape[1])
+            matrix.copy_(quant_format.reference_dequantize(*quant_format.quantize(matrix)))
     return model
 
 

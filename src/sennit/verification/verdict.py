@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
-TOLERANCE, FLOOR = 2e-4, 1e-3
+TOLERANCE = 2e-4
+FLOOR = 1e-3
 ROUNDING_SPREAD = 30
 """How many times one process's difference from itself a layout's may be, and still be put down to rounding."""
 ONE_ROUNDING = {"bf16": 2**-8, "fp16": 2**-11}
@@ -92,7 +93,8 @@ class Verdict:
         failed = [row for row in self.rows if row.excess > 1]
         if not failed:
             return "equal"
-        own, error = self.own_error or 0, max(row.error for row in failed)
+        own = self.own_error or 0
+        error = max(row.error for row in failed)
         return "ill-conditioned" if own > TOLERANCE and error <= ROUNDING_SPREAD * own else "different"
 
     def __bool__(self) -> bool:
@@ -109,7 +111,8 @@ class Verdict:
         lines = [self.subject, *(f"Checked in {check}." for check in self.checks), *self.notes, ""]
         lines.append(f"{'':<{width}}{'error':<10}{'allowed':<16}worst in")
         for row in self.rows:
-            where, mark = ", ".join(filter(None, (row.tensor, row.step))), "FAIL" if row.excess > 1 else "ok"
+            where = ", ".join(filter(None, (row.tensor, row.step)))
+            mark = "FAIL" if row.excess > 1 else "ok"
             lines.append(f"{row.quantity:<{width}}{row.error:<10.1e}{row.tolerance:<10.1e}{mark:<6}{where}")
         is_rounded = any(row.tolerance != TOLERANCE for row in self.rows)
         rounded = f" In 16 bits it errs by at most {MULTIPLE} times as much as the model alone." * is_rounded

@@ -17,8 +17,10 @@ from packed import assert_documents_equal, each_alone, packed_batch, packed_batc
 from parity import SCHEDULES, assert_parity, train_engine
 from sennit.core.layout import divisors
 from sennit.model.lora import add_lora
-from sennit.model.shrink import seeded_model, shrink
+from sennit.options import Options
+from sennit.parallel.blueprint import Blueprint
 from sennit.parallel.context.plan import ContextPlan
+from sennit.probe.shrink import seeded_model, shrink
 
 WITH_MIXERS = ["qwen3_5_moe_text", "nemotron_h", "deepseek_v32", "jamba", "lfm2_moe", "glm_moe_dsa", "llama4_text"]
 
@@ -147,7 +149,7 @@ def test_a_block_that_mixes_tokens_itself_is_named(monkeypatch):
     block = type(model.model.layers[0])
     monkeypatch.setattr(block, "forward", lambda *a, own=block.forward, **k: own(*a, **k).cumsum(1))
     with pytest.raises(sennit.ModelError, match=r"model\.layers\.0 mixes tokens"):
-        ContextPlan(model, 2)
+        ContextPlan(Blueprint(model, Options()), 2)
     with pytest.raises(sennit.DataError, match=r"leak.*model\.layers\.0"):
         sennit.parallelize(model, reference.sgd(model)).step(packed_batch((4, 5)))
 

@@ -129,7 +129,7 @@ def test_the_plan_knows_the_devices_bytes(lora, optimizer, settings):
 def test_too_little_host_memory_is_said_before_the_model_is_touched():
     model = tiny_model("mixtral")
     with (
-        mock.patch("sennit.engine.stages.host_memory", return_value=10**5),
+        mock.patch("sennit.engine.start_checks.host_memory", return_value=10**5),
         pytest.raises(sennit.LayoutError, match="GiB of host memory"),
     ):
         sennit.parallelize(model, reference.sgd(model), offload=["optimizer"])

@@ -11,7 +11,7 @@ import sennit
 from families import ragged_batch, tiny_model
 from harness import on_ranks
 from parity import assert_parity
-from sennit.parallel.zero import gloo
+from sennit.parallel.zero.cpu import gloo
 
 
 def events_in_backward(zero):

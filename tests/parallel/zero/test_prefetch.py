@@ -7,7 +7,7 @@ import reference
 import sennit
 from families import ragged_batch, tiny_model
 from harness import on_ranks
-from sennit.parallel.zero.gloo import GatherByBroadcasts
+from sennit.parallel.zero.cpu.gloo import GatherByBroadcasts
 
 
 def events_of_the_second_step(layers, options):

@@ -11,7 +11,7 @@ from families import VOCABULARY, ragged_batch
 from harness import on_ranks
 from installed_families import sample_config
 from parity import record
-from sennit.model.shrink import seeded_model, shrink
+from sennit.probe.shrink import seeded_model, shrink
 
 RARE, SKIP = 0, 1
 """A token that brings a layer of each block into use, and one that leaves the second block out."""

@@ -66,7 +66,8 @@ class Config:
 
     @classmethod
     def read(cls, source: ConfigSource, ranks: int) -> "Config":
-        values, ignored = dict(DEFAULTS), []
+        values = dict(DEFAULTS)
+        ignored = []
         for key, value in _flatten(_load(source)).items():
             section, _, name = key.rpartition(".")
             if key in DEFAULTS:
@@ -87,7 +88,8 @@ class Config:
     @property
     def offload(self) -> list[str]:
         """As in DeepSpeed, the optimizer's needs ZeRO and the weights' needs stage 3. NVMe counts as host memory."""
-        stage, kinds = self["zero_optimization.stage"], []
+        stage = self["zero_optimization.stage"]
+        kinds = []
         for key, kind in OFFLOAD_KEYS.items():
             is_on = self[key].get("device", "none") != "none" if isinstance(self[key], Mapping) else self[key]
             kinds += [kind] if is_on and stage >= (3 if kind == "weights" else 1) else []

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from sennit.compat.deepspeed.config import Config
 from sennit.compat.deepspeed.parameters import ScriptParameters
+from sennit.core.paths import local_path
 from sennit.engine.engine import Engine
 from sennit.errors import OptionError
 from sennit.files.checkpoint.folder import write_durably
@@ -27,11 +28,17 @@ class DeepSpeedEngine(nn.Module):
         self, engine: Engine, config: Config, seen: ScriptParameters, optimizer: Optimizer | None, lr_scheduler: Any
     ) -> None:
         super().__init__()
-        self.module, self.optimizer, self.lr_scheduler = engine.model, optimizer, lr_scheduler
-        self.device, self.local_rank = engine.device, int(os.environ.get("LOCAL_RANK", 0))
-        self.global_rank, self.world_size = engine.rank, engine.data_ranks
+        self.module = engine.model
+        self.optimizer = optimizer
+        self.lr_scheduler = lr_scheduler
+        self.device = engine.device
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.global_rank = engine.rank
+        self.world_size = engine.data_ranks
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
-        self._engine, self._config, self._seen = engine, config, seen
+        self._engine = engine
+        self._config = config
+        self._seen = seen
         self._grad_norm: float | None = None
         # Scripts also call the model itself, and its gradients must be reduced all the same.
         self._is_running = False
@@ -60,7 +67,6 @@ class DeepSpeedEngine(nn.Module):
             raise OptionError("retain_graph=True is not supported. Add the losses up, and call backward once.")
         loss = loss / self.gradient_accumulation_steps() if scale_wrt_gas else loss
         self._engine.backward(loss)
-        self._seen.have_gradients = True
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -73,7 +79,7 @@ class DeepSpeedEngine(nn.Module):
     def _update(self, lr_kwargs: dict[str, Any]) -> None:
         self._seen.adopt_writes()
         report = self._engine.update()
-        self._seen.have_gradients, self._grad_norm = False, report.grad_norm
+        self._grad_norm = report.grad_norm
         if self.lr_scheduler is not None and not report.skipped:
             self.lr_scheduler.step(**lr_kwargs)
         self.skipped_steps += report.skipped
@@ -97,8 +103,8 @@ class DeepSpeedEngine(nn.Module):
         schedule = self.lr_scheduler.state_dict() if self.lr_scheduler is not None else None
         self._seen.adopt_writes()
         extra = {"client_state": dict(client_state or {}), "counters": counters, "lr_scheduler": schedule}
-        self._engine.save(Path(save_dir, tag), extra=extra, keep=1)
-        with self._engine._step.world.together():
+        self._engine.rank_state.save(local_path(save_dir) / tag, extra, keep=1)
+        with self._engine.rank_state.world.together():
             if save_latest and self.global_rank == 0:
                 write_durably(Path(save_dir, ".latest"), tag.encode())
                 Path(save_dir, ".latest").replace(Path(save_dir, "latest"))
@@ -119,7 +125,6 @@ class DeepSpeedEngine(nn.Module):
             return None, None
         path = Path(load_dir, latest.read_text().strip() if tag is None else str(tag))
         extra = self._engine.load(path, optimizer=load_optimizer_states and not load_module_only)
-        self._seen.have_gradients = False
         if not load_module_only:
             vars(self).update({name: extra["counters"][name] for name in COUNTERS})
             # The gradients of a batch that was half done are gone.

@@ -10,15 +10,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from sennit.compat.deepspeed.config import Config
+from sennit.engine.update import LossScale
 from sennit.errors import OptionError
 from sennit.options import require_choice, require_count
-from sennit.parallel.zero.update import LossScale
 
 Rates = float | list[float]
 
 
 def make_optimizer(config: Config, parameters: Any) -> Optimizer:
-    name, settings = config["optimizer.type"], dict(config["optimizer.params"])
+    name = config["optimizer.type"]
+    settings = dict(config["optimizer.params"])
     kind = _find(torch.optim, Optimizer, name)
     if kind is None:
         raise OptionError(f"optimizer.type={name!r} is not here. Name one of torch.optim, or pass optimizer=.")
@@ -73,7 +74,8 @@ class WarmupLR(LRScheduler):
         ends = (warmup_min_lr, rates if warmup_max_lr is None else warmup_max_lr)
         lows, highs = (end if isinstance(end, list | tuple) else [end] * len(rates) for end in ends)
         self.ranges = [(low, high) for low, high, _ in zip(lows, highs, rates, strict=True)]
-        self.warmup, self.is_linear = max(2, warmup_num_steps), warmup_type == "linear"
+        self.warmup = max(2, warmup_num_steps)
+        self.is_linear = warmup_type == "linear"
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
@@ -110,7 +112,9 @@ class WarmupCosineLR(WarmupLR):
         warmup_type: str = "log",
     ) -> None:
         require_count("total_num_steps", total_num_steps)
-        self.total, self.first, self.last = total_num_steps, warmup_min_ratio, cos_min_ratio
+        self.total = total_num_steps
+        self.first = warmup_min_ratio
+        self.last = cos_min_ratio
         super().__init__(optimizer, warmup_num_steps=warmup_num_steps, warmup_type=warmup_type)
 
     def _level(self, step: int) -> float:
@@ -134,7 +138,8 @@ class PatientScale(LossScale):
         super().adapt(overflowed)
         if overflowed:
             # DeepSpeed's window opens after the first good step.
-            self.overflows, self.good_steps = self.overflows + 1, -1
+            self.overflows = self.overflows + 1
+            self.good_steps = -1
             if self.overflows < self.hysteresis:
                 self.value = before
         elif self.forgives or self.value > before:

@@ -8,19 +8,18 @@ import torch
 from torch import nn
 
 from sennit.core.weights import Weight
-from sennit.engine.step import Step
+from sennit.engine.rank_state import RankState
 from sennit.errors import ModelError
-from sennit.parallel.zero.stores import ShardedStore
 
 
 class ScriptParameters:
-    def __init__(self, step: Step, originals: Mapping[tuple[nn.Module, str], nn.Parameter], stage: int) -> None:
+    def __init__(self, state: RankState, originals: Mapping[tuple[nn.Module, str], nn.Parameter], stage: int) -> None:
         """`originals` are the parameters from before `parallelize`, by module and attribute."""
-        self._step, self._stage = step, stage
-        self._weights = [weight for weight in step.blueprint.weights if weight.held and weight.is_parameter]
-        self.have_gradients = False
+        self._state = state
+        self._stage = stage
+        self._weights = [weight for weight in state.weights if weight.held and weight.is_parameter]
         if stage < 3:
-            step.storage.keep_gathered()
+            state.keep_gathered()
         for weight in self._weights:
             original: Any = originals[weight.slots[0]]
             original._read_full_gradient = partial(self._full_gradient, weight)
@@ -35,19 +34,18 @@ class ScriptParameters:
         """Carries what the script has loaded or written into the master values, which the optimizer works on."""
         if self._stage == 3:
             return
-        self._step.storage.gather()
+        self._state.gather()
         for weight in (weight for weight in self._weights if weight.installed is not weight.master):
             for outer, inner in weight.region.boxes():
-                seen, master = weight.installed[outer].to(weight.master.device), weight.master[inner]
+                seen = weight.installed[outer].to(weight.master.device)
+                master = weight.master[inner]
                 torch.where(seen == master.to(seen.dtype), master, seen, out=master)
 
     def _full_gradient(self, weight: Weight) -> torch.Tensor | None:
-        if not (self.have_gradients and weight.trainable):
+        if not (self._state.has_gradients and weight.trainable):
             return None
-        self._step.storage.finish_sums()
-        store = self._step.storage.stores[weight]
-        part = store.gradient().to(self._step.device) / self._step.updater.scale.value
-        if self._stage == 0 or not isinstance(store, ShardedStore):
+        part = self._state.gradient(weight).to(self._state.world.device)
+        if self._stage == 0 or weight.gathered_shape is None:
             return part
         whole = part.new_zeros(weight.shape)
         weight.region.put(part, whole)

@@ -22,9 +22,9 @@ from sennit.core.weights import own_parameters
 from sennit.core.world import World, start_process_group
 from sennit.engine import parallelize
 from sennit.errors import ModelError, OptionError
-from sennit.model.blueprint import LAID_OUT
 from sennit.model.patches import Patch, remove_patch
 from sennit.model.structure import find_block_lists
+from sennit.parallel.blueprint import LAID_OUT
 
 log = logging.getLogger("sennit")
 
@@ -113,7 +113,7 @@ def initialize(
         clip=settings["gradient_clipping"] or None,
     )
     if settings.precision == "fp16":
-        engine._step.updater.scale = make_loss_scale(settings)
+        engine.rank_state.use_loss_scale(make_loss_scale(settings))
     if settings.ignored and engine.rank == 0:
         log.warning(
             "These DeepSpeed settings do not change the result, and are ignored: %s.", ", ".join(settings.ignored)
@@ -127,5 +127,5 @@ def initialize(
             collate_fn=collate_fn,
             drop_last=settings["dataloader_drop_last"],
         )
-    seen = ScriptParameters(engine._step, originals, stage)
+    seen = ScriptParameters(engine.rank_state, originals, stage)
     return DeepSpeedEngine(engine, settings, seen, optimizer, lr_scheduler), optimizer, loader, lr_scheduler

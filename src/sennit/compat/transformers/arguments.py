@@ -59,7 +59,8 @@ def refuse_unsupported(args: Any) -> None:
         "accelerator_config": args.accelerator_config != type(args.accelerator_config)(),
     }
     for field in fields(transformers.TrainingArguments):
-        value, default = getattr(args, field.name), None if field.default is MISSING else field.default
+        value = getattr(args, field.name)
+        default = None if field.default is MISSING else field.default
         is_known = field.name in HONOURED | WITHOUT_BEARING or field.name.startswith(EITHER_BY_PREFIX)
         if unusual.get(field.name, not is_known and (value or None) != (default or None)):
             advice = ADVICE.get(field.name, "Leave it at its default.")

@@ -21,7 +21,9 @@ LOADER_SETTINGS = ("num_workers", "prefetch_factor", "multiprocessing_context")
 
 class Batches:
     def __init__(self, args: Any, model: Any, collator: Any, engine: Engine) -> None:
-        self._args, self._engine, self._collator = args, engine, collator
+        self._args = args
+        self._engine = engine
+        self._collator = collator
         self.in_a_step = args.gradient_accumulation_steps * engine.layout.ranks
         """How many of the collator's batches make a step."""
         if args.remove_unused_columns:

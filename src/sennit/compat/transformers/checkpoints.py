@@ -15,7 +15,8 @@ STATE_FILE = "trainer_state.json"
 
 
 def save_checkpoint(trainer: Any, world: World) -> None:
-    args, state = trainer.args, trainer.state
+    args = trainer.args
+    state = trainer.state
     folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
     if state.best_global_step == state.global_step:
         state.best_model_checkpoint = str(folder)

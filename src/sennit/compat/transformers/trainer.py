@@ -29,8 +29,10 @@ class Trainer:
 
     state: Any
     control: Any
-    log_metrics, metrics_format = trainer_pt_utils.log_metrics, trainer_pt_utils.metrics_format
-    save_metrics, save_state = trainer_pt_utils.save_metrics, trainer_pt_utils.save_state
+    log_metrics = trainer_pt_utils.log_metrics
+    metrics_format = trainer_pt_utils.metrics_format
+    save_metrics = trainer_pt_utils.save_metrics
+    save_state = trainer_pt_utils.save_state
 
     def __init_subclass__(cls) -> None:
         for name in vars(cls):
@@ -67,8 +69,11 @@ class Trainer:
             raise OptionError(f"eval_strategy={args.eval_strategy.value!r} has nothing to measure. Pass eval_dataset.")
         (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
         self.model = model = model_init() if model is None else model
-        self.train_dataset, self.eval_dataset, self.processing_class = train_dataset, eval_dataset, processing_class
-        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
+        self.train_dataset = train_dataset
+        self.eval_dataset = eval_dataset
+        self.processing_class = processing_class
+        self.compute_metrics = compute_metrics
+        self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
         pads = isinstance(processing_class, transformers.PreTrainedTokenizerBase)
         default = transformers.DataCollatorWithPadding(processing_class) if pads else transformers.default_data_collator
         self.data_collator = data_collator or default
@@ -78,14 +83,16 @@ class Trainer:
         self.optimizer, self.lr_scheduler = optimizers
         self.optimizer = self.optimizer or build_optimizer(args, model, optimizer_cls_and_kwargs)
         self.engine = parallelize(model, self.optimizer, **engine_options(args, model) | options)
-        self._world, self._batches = World.join(), Batches(args, model, self.data_collator, self.engine)
+        self._world = World.join()
+        self._batches = Batches(args, model, self.data_collator, self.engine)
         self._rate = args.learning_rate
 
         progress = transformers.PrinterCallback if args.disable_tqdm else transformers.ProgressCallback
         trackers = get_reporting_integration_callbacks(args.report_to)
         everyone = [transformers.DefaultFlowCallback, *trackers, *(callbacks or ()), progress]
         self.callback_handler = CallbackHandler(everyone, model, processing_class, self.optimizer, self.lr_scheduler)
-        self.add_callback, self.pop_callback = self.callback_handler.add_callback, self.callback_handler.pop_callback
+        self.add_callback = self.callback_handler.add_callback
+        self.pop_callback = self.callback_handler.pop_callback
         self.remove_callback = self.callback_handler.remove_callback
         self._begin(transformers.TrainerState())
         local_path(args.output_dir).mkdir(parents=True, exist_ok=True)
@@ -98,7 +105,8 @@ class Trainer:
         return int(os.environ.get("LOCAL_RANK", self.engine.rank)) == 0
 
     def train(self, resume_from_checkpoint: Any = None, ignore_keys_for_eval: Any = None) -> Any:
-        args, in_epoch = self.args, self._steps_in_epoch()
+        args = self.args
+        in_epoch = self._steps_in_epoch()
         steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_epoch)
         self.lr_scheduler = self.callback_handler.lr_scheduler = self.lr_scheduler or transformers.get_scheduler(
             args.lr_scheduler_type, self.optimizer, args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs
@@ -107,11 +115,15 @@ class Trainer:
         self._begin(
             load_checkpoint(self, resume_from_checkpoint, self._world) if resumes else transformers.TrainerState()
         )
-        state, started, losses = self.state, time.time(), list[float]()
+        state = self.state
+        started = time.time()
+        losses: list[float] = []
         # A stream's epoch has no known length, so the stored run counted it in its own `max_steps`.
-        epoch, has_length = int(state.epoch or 0), trainer_utils.has_length(self.train_dataset)
+        epoch = int(state.epoch or 0)
+        has_length = trainer_utils.has_length(self.train_dataset)
         done = round((state.epoch or 0) % 1 * (in_epoch if has_length else state.max_steps))
-        state.max_steps, state.num_train_epochs = steps, math.ceil(steps / in_epoch)
+        state.max_steps = steps
+        state.num_train_epochs = math.ceil(steps / in_epoch)
         state.train_batch_size = args.per_device_train_batch_size
         state.compute_steps(args, steps)
         self._tell("on_train_begin")
@@ -119,7 +131,8 @@ class Trainer:
             self.evaluate()
         while state.global_step < steps and not self.control.should_training_stop:
             losses += self._run_epoch(epoch, 0 if args.ignore_data_skip else done, in_epoch)
-            epoch, done = epoch + 1, 0
+            epoch = epoch + 1
+            done = 0
             if epoch >= state.num_train_epochs and args.max_steps <= 0:
                 break
         metrics = trainer_utils.speed_metrics("train", started, num_steps=len(losses))
@@ -160,7 +173,8 @@ class Trainer:
         self.control = self.callback_handler.on_log(self.args, self.state, self.control, logs)
 
     def _begin(self, state: Any) -> None:
-        self.state, self.control = state, transformers.TrainerControl()
+        self.state = state
+        self.control = transformers.TrainerControl()
         self._unlogged: list[Report] = []
         state.is_world_process_zero = self.is_world_process_zero()
         state.is_local_process_zero = self.is_local_process_zero()
@@ -193,7 +207,8 @@ class Trainer:
             if not report.skipped and not self._follows_metric:
                 self.lr_scheduler.step()
             losses.append(report.loss)
-            self.state.global_step, self.state.epoch = self.state.global_step + 1, epoch + step / in_epoch
+            self.state.global_step = self.state.global_step + 1
+            self.state.epoch = epoch + step / in_epoch
             self._tell("on_step_end")
             self._meet_requests()
             if self.control.should_epoch_stop or self.control.should_training_stop:
@@ -210,7 +225,8 @@ class Trainer:
 
     def _meet_requests(self) -> None:
         if self.control.should_log and self._unlogged:
-            reports, self._unlogged = self._unlogged, []
+            reports = self._unlogged
+            self._unlogged = []
             finite = [each for each in reports if math.isfinite(each.loss) or not self.args.logging_nan_inf_filter]
             logs = {name: fmean(getattr(each, name) for each in finite or reports) for name in ("loss", "aux_loss")}
             logs = logs if logs["aux_loss"] else {"loss": logs["loss"]}
@@ -225,31 +241,38 @@ class Trainer:
     def _note_best(self, metrics: dict[str, float]) -> bool:
         if self.args.metric_for_best_model is None:
             return False
-        state, name = self.state, f"eval_{self.args.metric_for_best_model.removeprefix('eval_')}"
+        state = self.state
+        name = f"eval_{self.args.metric_for_best_model.removeprefix('eval_')}"
         if name not in metrics:
             raise OptionError(f"metric_for_best_model is {name}, and evaluation gives only {', '.join(metrics)}.")
         # Rank 0's value counts, since compute_metrics may draw random numbers.
-        value, sign = self._world.gather_objects(metrics[name])[0], 1 if self.args.greater_is_better else -1
+        value = self._world.gather_objects(metrics[name])[0]
+        sign = 1 if self.args.greater_is_better else -1
         if self._follows_metric:
             self.lr_scheduler.step(value)
         is_best = sign * value > (-math.inf if state.best_metric is None else sign * state.best_metric)
         if is_best:
-            state.best_metric, state.best_global_step = value, state.global_step
+            state.best_metric = value
+            state.best_global_step = state.global_step
         return is_best
 
     def _measure(self, dataset: Any, prefix: str, needs_logits: bool) -> Any:
         if dataset is None:
             raise DataError("There is nothing to evaluate. Pass an eval_dataset.")
         loader = self.callback_handler.eval_dataloader = self._batches.for_evaluation(dataset)
-        started, losses, rows = time.time(), list[float](), 0
+        started = time.time()
+        losses: list[float] = []
+        rows = 0
         kept = [trainer_pt_utils.EvalLoopContainer(self.args.eval_do_concat_batches, IGNORED) for _ in range(2)]
         for batch in loader:
-            labels, size = batch.get("labels"), trainer_pt_utils.find_batch_size(batch)
+            labels = batch.get("labels")
+            size = trainer_pt_utils.find_batch_size(batch)
             if labels is not None and (report := self.engine.evaluate(batch)).tokens:
                 # As in transformers, a batch's mean counts once for each of its rows.
                 losses += [report.loss] * size
             if needs_logits:
-                logits, prepare = self.engine.predict(batch).float(), self.preprocess_logits_for_metrics
+                logits = self.engine.predict(batch).float()
+                prepare = self.preprocess_logits_for_metrics
                 for container, values in zip(
                     kept, (prepare(logits, labels) if prepare else logits, labels), strict=True
                 ):

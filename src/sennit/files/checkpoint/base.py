@@ -13,8 +13,8 @@ from sennit.core.world import World
 from sennit.errors import ModelError
 from sennit.files.loading import read_into
 from sennit.files.opening import open_model
-from sennit.kernels.packing import PackedStack, Packing
-from sennit.model.origin import Origin, find_origins
+from sennit.kernels.dequantize.formats import QuantFormat, QuantizedStack
+from sennit.model.building.origin import Origin, find_origins
 
 Reference = dict[str, Any]
 """The fingerprint, the weight's name in its source, and that source's address."""
@@ -24,7 +24,8 @@ CHUNK_ELEMENTS = 2**18
 class Base:
     def __init__(self, origins: Mapping[Weight, tuple[Origin, str]], world: World) -> None:
         """A collective, once the weights have been read."""
-        self._origins, self._world = origins, world
+        self._origins = origins
+        self._world = world
         self._as_read = self._fingerprints(list(origins))
 
     def references(self) -> dict[Weight, Reference]:
@@ -45,7 +46,7 @@ class Base:
         return [weight for weight, reference in references.items() if now[weight] != reference["fingerprint"]]
 
     def _fingerprints(self, weights: Sequence[Weight]) -> dict[Weight, int]:
-        mine = [fingerprint(weight) if weight.held and weight.owned else 0 for weight in weights]
+        mine = [fingerprint(weight) if weight.owned else 0 for weight in weights]
         sums = self._world.control.all_reduce(torch.tensor(mine, dtype=torch.int64)).tolist() if weights else []
         return {weight: total % 2**32 for weight, total in zip(weights, sums, strict=True)}
 
@@ -54,17 +55,20 @@ class BaseReader:
     """Reads weights from the sources that a checkpoint names. It downloads nothing, and runs no code of theirs."""
 
     def __init__(self, checkpoint: object, trust_remote_code: bool = False) -> None:
-        self._checkpoint, self._trust_remote_code, self._origins = checkpoint, trust_remote_code, dict[str, Origin]()
+        self._checkpoint = checkpoint
+        self._trust_remote_code = trust_remote_code
+        self._origins: dict[str, Origin] = {}
 
     def whole(self, like: Weight, reference: Reference) -> Weight:
         """A weight with all its values, in host memory. It is checked against the fingerprint."""
-        source, name = self._origin(reference["source"]), reference["name"]
+        source = self._origin(reference["source"])
+        name = reference["name"]
         if not source.in_files(name) or source.shapes[name] != like.shape:
             raise _another_base(self._checkpoint, like, reference)
         weight = replace(like, region=Region.whole(like.shape))
-        if packing := like.packing:
-            weight.master = torch.empty(like.shape[0], packing.nbytes, dtype=torch.uint8)
-            weight.values = PackedStack(weight.master, packing)
+        if quant_format := like.quant_format:
+            weight.master = torch.empty(like.shape[0], quant_format.nbytes, dtype=torch.uint8)
+            weight.values = QuantizedStack(weight.master, quant_format)
         else:
             weight.master = weight.values = torch.empty(like.shape)
         read_into(weight, source.files, name)
@@ -97,9 +101,10 @@ def fingerprint(weight: Weight) -> int:
     starts, columns = ((places * 0x9E3779B1 >> 13).int() | 1 for places in region.places(shape, stored.device))
     length = max(1, CHUNK_ELEMENTS * (1 if stored.is_cpu else 64) // len(columns))
     # Made beforehand: a small result that outlived each chunk would keep the allocator from reusing the chunk's memory.
-    sums, matrix = torch.empty_like(starts), stored.detach().reshape(len(starts), -1)
+    sums = torch.empty_like(starts)
+    matrix = stored.detach().reshape(len(starts), -1)
     for rows, their_sums in zip(matrix.split(length), sums.split(length), strict=True):
-        bits = rows if weight.packing else rows.float().view(torch.int32)
+        bits = rows if weight.quant_format else rows.float().view(torch.int32)
         # The halves change places, since the lower one of a widened bf16 is empty.
         torch.sum((bits >> 16).add_(bits << 16).mul_(columns), 1, dtype=torch.int32, out=their_sums)
     note_file_progress()
@@ -107,16 +112,16 @@ def fingerprint(weight: Weight) -> int:
 
 
 def stored_form(weight: Weight) -> tuple[torch.Tensor, torch.Size, Region]:
-    """The stored part, the whole's shape and the part's region. A packed stack counts as rows of 32-bit words."""
-    if not weight.packing:
+    """The stored part, the whole's shape and the part's region. A quantized stack counts as rows of 32-bit words."""
+    if not weight.quant_format:
         return weight.master, weight.shape, weight.region
-    words = weight.packing.nbytes // 4
+    words = weight.quant_format.nbytes // 4
     region = Region((weight.region.runs[0], (range(words),)))
     return weight.master.detach().view(torch.int32), torch.Size([weight.shape[0], words]), region
 
 
-def describe_packing(packing: Packing | None) -> dict[str, Any] | None:
-    return asdict(packing) if packing else None
+def describe_format(quant_format: QuantFormat | None) -> dict[str, Any] | None:
+    return asdict(quant_format) if quant_format else None
 
 
 def _another_base(checkpoint: object, weight: Weight, reference: Reference) -> ModelError:

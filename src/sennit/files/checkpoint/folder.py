@@ -13,9 +13,7 @@ from sennit.core.progress import note_file_progress
 from sennit.errors import StorageError
 
 FORMATS = (1, 2)
-"""Format 2 may have packed weights, or only a frozen one's fingerprint. One that has neither is written as 1."""
-ONE_BIT_OFF = {known ^ (1 << bit) for known in FORMATS for bit in range(4)}
-"""What one flipped bit can make of the format's digit."""
+"""Format 2 may have quantized weights, or only a frozen one's fingerprint. One that has neither is written as 1."""
 MANIFEST = "manifest.json"
 NAME = re.compile(r"(\d+)-step-\d+")
 UNFINISHED = ".unfinished"
@@ -88,7 +86,8 @@ def find_damage(path: Path, rank: int, ranks: int) -> str | None:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["format"] not in FORMATS:
-            if not _is_newer(manifest):
+            # A damaged digit looks like a later format, but then the manifest's own checksum is wrong.
+            if manifest.get("checksum") != _checksum(manifest):
                 return f"{MANIFEST} has changed"
             raise StorageError(
                 f"{path} has format {manifest['format']}, and this Sennit reads up to {FORMATS[-1]}. Upgrade Sennit."
@@ -104,12 +103,6 @@ def find_damage(path: Path, rank: int, ranks: int) -> str | None:
     except (ValueError, KeyError, TypeError, AttributeError, IndexError):
         return f"{MANIFEST} cannot be read"
     return None
-
-
-def _is_newer(manifest: Mapping[str, Any]) -> bool:
-    """A number that a flipped bit could have made is believed only if the manifest's own checksum confirms it."""
-    is_confirmed = manifest.get("checksum") == _checksum(manifest)
-    return manifest["format"] > FORMATS[-1] and (is_confirmed or manifest["format"] not in ONE_BIT_OFF)
 
 
 def _checksum(manifest: Mapping[str, Any]) -> int:

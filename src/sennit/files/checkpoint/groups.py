@@ -34,7 +34,8 @@ def match_by_settings(groups: Sequence[Settings], saved: Sequence[Settings], war
 
     keys = sorted({key for group in saved for key in group})
     unchanged = [key for key in keys if sorted(marks(groups, [key])) == sorted(marks(saved, [key]))]
-    ours, theirs = marks(groups, unchanged), marks(saved, unchanged)
+    ours = marks(groups, unchanged)
+    theirs = marks(saved, unchanged)
     if sorted(ours) != sorted(theirs):
         ours = theirs = [""] * len(saved)
     if len(set(ours)) < len(ours) and warns:

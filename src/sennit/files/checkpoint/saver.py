@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,17 +12,19 @@ from sennit.core.weights import Weight
 from sennit.core.world import World
 from sennit.errors import ModelError
 from sennit.files.checkpoint import folder as folders
-from sennit.files.checkpoint.base import Base, BaseReader, describe_packing, stored_form
+from sennit.files.checkpoint.base import Base, BaseReader, describe_format, stored_form
 from sennit.files.checkpoint.groups import match_by_members, match_by_settings
 from sennit.files.checkpoint.state import encode, newest_state, write_checkpoint
 from sennit.files.checkpoint.tensors import Part, PartReader
 from sennit.files.export import WEIGHT, describe_model
 from sennit.kernels.selection.choice import Selection
-from sennit.model.blueprint import Blueprint
+from sennit.optim.binding import is_moment, state_device
 from sennit.parallel.apply import Parallel
+from sennit.parallel.blueprint import Blueprint
 from sennit.parallel.expert.rebalance import Rebalancer
-from sennit.parallel.zero.optimizer import is_moment, state_device
-from sennit.parallel.zero.update import Updater
+
+if TYPE_CHECKING:
+    from sennit.engine.update import Updater
 
 MOMENT = "optimizer/{}/{}"
 NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
@@ -33,7 +35,7 @@ class Saver:
         self,
         blueprint: Blueprint,
         parallel: Parallel,
-        updater: Updater,
+        updater: "Updater",
         rebalancer: Rebalancer,
         randomness: Randomness,
         base: Base,
@@ -41,18 +43,23 @@ class Saver:
     ) -> None:
         self._selection = selection
         self._base = base
-        self._blueprint, self._weights = blueprint, blueprint.weights
-        self._world, self._storage = parallel.world, parallel.storage
-        self._updater, self._optimizer = updater, updater.optimizer
-        self._rebalancer, self._randomness = rebalancer, randomness
+        self._blueprint = blueprint
+        self._weights = blueprint.weights
+        self._world = parallel.world
+        self._storage = parallel.storage
+        self._updater = updater
+        self._optimizer = updater.optimizer
+        self._rebalancer = rebalancer
+        self._randomness = randomness
         self._pending: Future[None] | None = None
         self._writer_world: World | None = None
 
     def save(self, folder: Path, extra: Mapping[str, Any], keep: int | None, background: bool) -> Path:
         self.wait()
         references = self._base.references()
-        world, (tensors, values) = self._world, self._tensors(references)
-        format = 2 if references or any(weight.packing for weight in self._weights) else 1
+        world = self._world
+        (tensors, values) = self._tensors(references)
+        format = 2 if references or any(weight.quant_format for weight in self._weights) else 1
         values = world.gather_dicts(values)
         members = self._members()
         with world.together():
@@ -74,7 +81,8 @@ class Saver:
         return path
 
     def wait(self) -> None:
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending is not None:
             pending.result()
 
@@ -88,7 +96,8 @@ class Saver:
             reader = PartReader(path)
         records = {record["names"][0]: record for record in state["model"]["weights"]}
         references = {each: records[each.name]["base"] for each in self._weights if "base" in records[each.name]}
-        to_read, base_reader = self._base.check(references, path), BaseReader(path)
+        to_read = self._base.check(references, path)
+        base_reader = BaseReader(path)
         with self._world.together():
             for weight in (weight for weight in to_read if weight.held):
                 base_reader.whole(weight, references[weight])  # An error must come before anything has changed.
@@ -99,7 +108,8 @@ class Saver:
         self._storage.release_gathered()
         with self._world.together():
             for weight in (weight for weight in to_read if weight.held):
-                mine, whole = _part(weight), _part(base_reader.whole(weight, references[weight]))
+                mine = _part(weight)
+                whole = _part(base_reader.whole(weight, references[weight]))
                 mine.region.take(whole.stored, mine.stored)
             held = [weight for weight in self._weights if weight.held]
             tensors = {WEIGHT.format(weight.name): _part(weight) for weight in held if weight not in references}
@@ -122,7 +132,7 @@ class Saver:
         """This rank's parts, and what the optimizer keeps for its weights that is not a tensor."""
         tensors: dict[str, Part] = {}
         values: dict[str, dict[str, Any]] = {}
-        for weight in (weight for weight in self._weights if weight.held and weight.owned and weight not in references):
+        for weight in (weight for weight in self._weights if weight.owned and weight not in references):
             tensors[WEIGHT.format(weight.name)] = _part(weight)
             # A rank with an empty shard never steps it, so its counters are behind those of the others.
             state = self._optimizer.state.get(weight.master, {}) if weight.master.numel() else {}
@@ -137,7 +147,7 @@ class Saver:
 
     def _members(self) -> list[list[str]]:
         """A collective. The names of each parameter group's weights, on whichever rank they are."""
-        names = {weight.master: weight.name for weight in self._weights if weight.held and weight.owned}
+        names = {weight.master: weight.name for weight in self._weights if weight.owned}
         mine = [[names[each] for each in group["params"] if each in names] for group in self._optimizer.param_groups]
         return [sorted(set().union(*by_rank)) for by_rank in zip(*self._world.gather_objects(mine), strict=True)]
 
@@ -156,9 +166,11 @@ class Saver:
         references: Mapping[Weight, Any],
         extra: Mapping[str, Any],
     ) -> dict[str, Any]:
-        updater, randomness = self._updater, self._randomness
+        updater = self._updater
+        randomness = self._randomness
         groups = [{k: v for k, v in group.items() if k not in NOT_SETTINGS} for group in self._optimizer.param_groups]
-        scale, kind = updater.scale, type(self._optimizer).__name__
+        scale = updater.scale
+        kind = type(self._optimizer).__name__
         return {
             "model": describe_model(self._blueprint.skeleton, self._weights, self._blueprint.adapter, references),
             "optimizer": {"kind": kind, "groups": groups, "members": members, "values": values},
@@ -178,10 +190,13 @@ class Saver:
                 f"{path} is of another model: {name} is {saved.get(name, 'missing')} there, and "
                 f"{ours.get(name, 'missing')} here. Build the model as it was when it was saved."
             )
-        packings = {record["names"][0]: record.get("packing") for record in state["model"]["weights"]}
-        for weight in (each for each in self._weights if packings[each.name] != describe_packing(each.packing)):
+        quant_formats = {record["names"][0]: record.get("packing") for record in state["model"]["weights"]}
+        for weight in (
+            each for each in self._weights if quant_formats[each.name] != describe_format(each.quant_format)
+        ):
             there, here = (
-                it["format"] if it else "floats" for it in (packings[weight.name], describe_packing(weight.packing))
+                it["format"] if it else "floats"
+                for it in (quant_formats[weight.name], describe_format(weight.quant_format))
             )
             raise ModelError(
                 f"{path} has {weight.name} in {there}, and here it is in {here}. Give the same quantize, and freeze "
@@ -199,7 +214,8 @@ class Saver:
         """Gives the optimizer empty state in this layout's shapes, and returns it to be filled."""
         groups = {parameter: group for group in self._optimizer.param_groups for parameter in group["params"]}
         optimized = {weight.name: weight for weight in held if weight.master in groups and weight.master.numel()}
-        states, tensors = self._optimizer.state, {}
+        states = self._optimizer.state
+        tensors = {}
         states.clear()
         for name in optimized.keys() & values.keys():
             states[optimized[name].master].update(values[name])
@@ -209,7 +225,8 @@ class Saver:
             if kind != "optimizer" or (weight := optimized.get(name)) is None:
                 continue
             is_cut = is_moment(self._optimizer, key, like, weight.shape)
-            shape, device = (weight.master if is_cut else like).shape, state_device(groups[weight.master], weight, key)
+            shape = (weight.master if is_cut else like).shape
+            device = state_device(groups[weight.master], weight, key)
             value = states[weight.master][key] = torch.empty(shape, dtype=like.dtype, device=device)
             tensors[stored_key] = _like_master(weight, value) if is_cut else Part.whole(value)
         return tensors
@@ -221,4 +238,4 @@ def _like_master(weight: Weight, tensor: torch.Tensor) -> Part:
 
 def _part(weight: Weight) -> Part:
     stored, shape, region = stored_form(weight)
-    return Part(shape, region, stored if weight.packing else weight.values)
+    return Part(shape, region, stored if weight.quant_format else weight.values)

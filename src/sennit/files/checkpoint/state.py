@@ -38,7 +38,8 @@ def write_checkpoint(
     path: Path, parts: Mapping[str, Part], state: bytes, format: int, keep: int | None, world: World
 ) -> None:
     """A collective on `world.control`, after `folder.start` has given `path`."""
-    draft, files = path.parent / folders.UNFINISHED, {}
+    draft = path.parent / folders.UNFINISHED
+    files = {}
     try:
         write_parts(draft, parts, world.control)
         with world.together():

@@ -60,7 +60,8 @@ def write_parts(folder: Path, parts: Mapping[str, Part], group: Group) -> None:
     """A collective. A block that several ranks pass is written once."""
     with _as_storage_error(f"Cannot write a checkpoint to {folder.parent}", " Is the disk full?"):
         # Copying ahead makes a CUDA stream, even for host tensors, and in a new thread it does so on GPU 0.
-        writer, planner = _Writer(folder, per_thread_copy_ahead=0), _SavePlanner(parts)
+        writer = _Writer(folder, per_thread_copy_ahead=0)
+        planner = _SavePlanner(parts)
         dcp.save({}, storage_writer=writer, planner=planner, process_group=group.handle, no_dist=group.size == 1)
 
 
@@ -68,7 +69,8 @@ class PartReader:
     """Each rank reads on its own, and only the blocks that overlap its parts."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._reader = folder, _Reader(folder)
+        self._folder = folder
+        self._reader = _Reader(folder)
         stored: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
         self.stored = {
             key: torch.empty(it.size, dtype=it.properties.dtype, device="meta") for key, it in stored.items()
@@ -91,7 +93,8 @@ def _blocks(parts: Mapping[str, Part]) -> Blocks:
 class _SavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, parts: Mapping[str, Part]) -> None:
         super().__init__(flatten_state_dict=False)
-        self._parts, self._blocks = parts, _blocks(parts)
+        self._parts = parts
+        self._blocks = _blocks(parts)
 
     def create_local_plan(self) -> SavePlan:
         items = []

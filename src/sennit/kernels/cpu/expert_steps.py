@@ -1,4 +1,4 @@
-"""The steps between one expert's products: in PyTorch's operators, or fused in C."""
+"""The steps between one expert's matmuls: in PyTorch's operators, or fused in C."""
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ class LoopSteps(Steps):
 
 
 class NativeSteps(LoopSteps):
-    """All tensors are results of products or runs of the routes, and so contiguous."""
+    """All tensors are results of matmuls or runs of the routes, and so contiguous."""
 
     def scatter_add(self, total: Tensor, tokens: Tensor, rows: Tensor) -> None:
         native.call("scatter_add", rows.dtype, len(tokens), total.shape[1], total, tokens, rows)

@@ -1,4 +1,4 @@
-"""Matrix products, with a way round two slow paths that `torch.mm` takes on CPUs.
+"""Matmuls, with a way round two slow paths that `torch.mm` takes on CPUs.
 
 In fp32 it takes MKL, which leaves AVX-512 unused on AMD's processors, at half the speed of oneDNN. On Intel's it is
 the faster of the two. In a 16-bit type that the processor has no instructions for, it takes a plain loop, at a tenth of
@@ -30,7 +30,7 @@ def _is_plain(weight: Tensor) -> bool:
 def common_rows(rows: int, stack: Tensor) -> int:
     """How far to fill up an expert's rows. oneDNN builds a kernel for each new shape, and keeps it at about 1 MB."""
     if stack.dtype == torch.bfloat16 and _is_plain(stack) and not _is_widened(stack):
-        # In bf16 every product goes there, an adapter's thin ones too, so the steps grow with the rows.
+        # In bf16 every matmul goes there, an adapter's thin ones too, so the steps grow with the rows.
         step = max(ROW_STEP, 2 ** rows.bit_length() // 16)
     else:
         step = ROW_STEP if is_tuned(stack) and rows > ROW_STEP else 1
@@ -38,7 +38,7 @@ def common_rows(rows: int, stack: Tensor) -> int:
 
 
 def is_tuned(weight: Tensor) -> bool:
-    """Whether fp32 products with this matrix, or each of this stack, go to oneDNN."""
+    """Whether fp32 matmuls with this matrix, or each of this stack, go to oneDNN."""
     return HAS_ONEDNN and weight.dtype == torch.float32 and _is_plain(weight) and bool(torch.backends.mkldnn.enabled)
 
 
@@ -53,39 +53,43 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return all(matrix.is_contiguous() or matrix.T.is_contiguous() for matrix in (left, right))
 
 
-def multiply(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, outside autograd."""
     if _suits_onednn(left, right):
         return onednn_linear(left, right.T)
-    return _widened_product(left, right) if _is_widened(right) else left @ right
+    return _widened_matmul(left, right) if _is_widened(right) else left @ right
 
 
-def _widened_product(left: Tensor, right: Tensor) -> Tensor:
+def _widened_matmul(left: Tensor, right: Tensor) -> Tensor:
     """In fp32, and rounded once. It goes in slabs along the longer side, since a whole head in fp32 takes gigabytes."""
     length = max(256, WIDENED_ELEMENTS // min(right.shape))
     if len(right) > max(length, right.shape[1]):
         total = left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
         for columns, slab in zip(left.split(length, dim=1), right.split(length), strict=True):
-            add_product(total, columns.float(), slab.float())
+            columns = columns.float()
+            slab = slab.float()
+            if _suits_onednn(columns, slab):
+                total.add_(matmul(columns, slab))
+            else:
+                total.addmm_(columns, slab)
         return total.to(left.dtype)
-    wide, product = left.float(), left.new_empty(len(left), right.shape[1])
+    wide = left.float()
+    result = left.new_empty(len(left), right.shape[1])
     room = torch.empty_like(right[:, :length], dtype=torch.float32)
-    for slab, columns in zip(right.split(length, dim=1), product.split(length, dim=1), strict=True):
-        columns.copy_(multiply(wide, room[:, : slab.shape[1]].copy_(slab)))
-    return product
+    for slab, columns in zip(right.split(length, dim=1), result.split(length, dim=1), strict=True):
+        columns.copy_(matmul(wide, room[:, : slab.shape[1]].copy_(slab)))
+    return result
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
-    """Adds `left @ right` to `total`, which may have more digits. With `overwrite` its old contents are not read."""
-    if left.dtype == total.dtype and not (_suits_onednn(left, right) or _is_widened(right)):
-        total.addmm_(left, right, beta=int(not overwrite))
-    else:
-        (Tensor.copy_ if overwrite else Tensor.add_)(total, multiply(left, right))
+def has_faster_way(left: Tensor, right: Tensor) -> bool:
+    """Whether `matmul` does anything but call PyTorch's."""
+    return _suits_onednn(left, right) or _is_widened(right)
 
 
 def tuned_linear(module: Any, input: Tensor) -> Tensor:
-    """`nn.Linear.forward`, on these products."""
-    weight, bias = module.weight, module.bias
+    """`nn.Linear.forward`, on these matmuls."""
+    weight = module.weight
+    bias = module.bias
     is_plain = type(input) is Tensor and input.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
     if not (is_plain and (is_tuned(weight) or _is_widened(weight))):
         return F.linear(input, weight, bias)
@@ -100,12 +104,12 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         # A frozen layer has no use for its input.
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
-        return multiply(rows, weight.T)
+        return matmul(rows, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
-        # A model that differentiates its own gradients needs products that autograd knows.
-        times = torch.mm if torch.is_grad_enabled() else multiply
-        grad_input = times(grad_output, weight) if ctx.needs_input_grad[0] else None
-        return grad_input, times(grad_output.T, rows) if ctx.needs_input_grad[1] else None
+        # A model that differentiates its own gradients needs matmuls that autograd knows.
+        mm = torch.mm if torch.is_grad_enabled() else matmul
+        grad_input = mm(grad_output, weight) if ctx.needs_input_grad[0] else None
+        return grad_input, mm(grad_output.T, rows) if ctx.needs_input_grad[1] else None

@@ -1,4 +1,4 @@
-// The steps between the CPU's matrix products, each in one pass over memory. Rows are dense.
+// The steps between the CPU's matmuls, each in one pass over memory. Rows are dense.
 // A `value` is stored in the type of a pass, and the file is compiled once for each. All arithmetic is in fp32.
 
 #include <stdint.h>

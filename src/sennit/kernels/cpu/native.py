@@ -23,7 +23,8 @@ TYPES = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
 @cache
 def library(dtype: torch.dtype, name: str = "native") -> Any:
     """None if it cannot be built. `CC` names the compiler, and an empty `CC` asks for none."""
-    compiler, capabilities = os.environ.get("CC", "cc").split(), torch.cpu.get_capabilities()
+    compiler = os.environ.get("CC", "cc").split()
+    capabilities = torch.cpu.get_capabilities()
     if not compiler:
         return None
     # torch's own choice of 512-bit vectors, which gcc would not make.

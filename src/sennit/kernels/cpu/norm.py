@@ -17,8 +17,10 @@ class NativeRMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        rows, width = input.contiguous(), len(weight)
-        output, scales = torch.empty_like(rows), weight.new_empty(rows.numel() // width)
+        rows = input.contiguous()
+        width = len(weight)
+        output = torch.empty_like(rows)
+        scales = weight.new_empty(rows.numel() // width)
         read = rows, weight.contiguous(), weight.new_full((), epsilon)
         native.call("rms_norm", rows.dtype, len(scales), width, *read, output, scales)
         ctx.save_for_backward(input, weight, scales)
@@ -30,7 +32,8 @@ class NativeRMSNorm(torch.autograd.Function):
         input, weight, scales = ctx.saved_tensors
         if torch.is_grad_enabled():
             return *differentiable_gradients(input, weight, ctx.epsilon, 0.0, grad_output), None
-        grad_input, by_run = input.new_empty(input.shape), weight.new_zeros(-(-len(scales) // RUN), len(weight))
+        grad_input = input.new_empty(input.shape)
+        by_run = weight.new_zeros(-(-len(scales) // RUN), len(weight))
         read = (each.contiguous() for each in (input, weight, scales, grad_output))
         native.call("rms_norm_backward", input.dtype, len(scales), len(weight), RUN, *read, grad_input, by_run)
         return grad_input, by_run.sum(0), None

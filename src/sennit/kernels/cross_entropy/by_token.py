@@ -1,4 +1,4 @@
-"""A head's product and a loss for each token as one function, which holds the logits of only a few tokens at a time.
+"""A head's matmul and a loss for each token as one function, which holds the logits of only a few tokens at a time.
 
 Unlike for a summed loss, each token's weight is not known before backward. So backward computes the logits again.
 """
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sennit.kernels.cpu.matmul import multiply
 from sennit.kernels.cross_entropy.softmax import LogitTransform, Softmax, transformed
 from sennit.kernels.cross_entropy.summed import GradientSums, VocabShard, scaled
+from sennit.kernels.matmul import matmul
 
 
 class Head(NamedTuple):
@@ -22,12 +22,12 @@ class Head(NamedTuple):
     bias: Tensor | None
     transform: LogitTransform
 
-    def product(self, chunk: slice) -> Tensor:
-        return multiply(self.hidden[chunk], self.weight.T)
+    def raw_logits(self, chunk: slice) -> Tensor:
+        return matmul(self.hidden[chunk], self.weight.T)
 
-    def logits(self, product: Tensor) -> tuple[Tensor, Tensor | None]:
+    def logits(self, raw_logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """In fp32, and the slope of any softcap."""
-        return transformed(product.float(), self.bias, self.transform)
+        return transformed(raw_logits.float(), self.bias, self.transform)
 
 
 @dataclass
@@ -43,19 +43,19 @@ class Labels:
     def terms(self, head: Head, chunk: slice) -> tuple[Tensor, Tensor]:
         """This shard's logsumexp, and its share of `sum(target * (logits - log(target)))`. Both are [tokens, 1]."""
         rows, elsewhere = self.shard.locate(self.ids[chunk, None])
-        softmax = self._softmax(head, head.product(chunk))
+        softmax = self._softmax(head, head.raw_logits(chunk))
         agreement = softmax.label_logits(rows).masked_fill_(elsewhere, 0)
         top, mass = softmax.statistics()
         return mass.log() + top, agreement
 
-    def errors(self, head: Head, chunk: slice, product: Tensor, normalisers: Tensor, weights: Tensor) -> Tensor:
+    def errors(self, head: Head, chunk: slice, raw_logits: Tensor, normalisers: Tensor, weights: Tensor) -> Tensor:
         """`weights * (softmax - target)`, times the slope of any softcap."""
         rows, elsewhere = self.shard.locate(self.ids[chunk, None])
         masses = torch.ones_like(weights)
-        return self._softmax(head, product).errors(normalisers, masses, weights, rows, weights * ~elsewhere)
+        return self._softmax(head, raw_logits).errors(normalisers, masses, weights, rows, weights * ~elsewhere)
 
-    def _softmax(self, head: Head, product: Tensor) -> Softmax:
-        return self.shard.softmax(product, head.bias, head.transform)
+    def _softmax(self, head: Head, raw_logits: Tensor) -> Softmax:
+        return self.shard.softmax(raw_logits, head.bias, head.transform)
 
 
 @dataclass
@@ -70,19 +70,19 @@ class Teacher:
         return replace(self.shard, softmax=Softmax).chunks(*head.hidden.shape)
 
     def terms(self, head: Head, chunk: slice) -> tuple[Tensor, Tensor]:
-        logits, _ = head.logits(head.product(chunk))
+        logits, _ = head.logits(head.raw_logits(chunk))
         own = self._log_probs(chunk)
         agreement = own.exp().mul_(own.neg_().add_(logits)).sum(dim=1, keepdim=True)
         top = logits.amax(dim=1, keepdim=True)
         return logits.sub_(top).exp_().sum(dim=1, keepdim=True).log_() + top, agreement
 
-    def errors(self, head: Head, chunk: slice, product: Tensor, normalisers: Tensor, weights: Tensor) -> Tensor:
-        logits, slope = head.logits(product)
+    def errors(self, head: Head, chunk: slice, raw_logits: Tensor, normalisers: Tensor, weights: Tensor) -> Tensor:
+        logits, slope = head.logits(raw_logits)
         errors = logits.sub_(normalisers).exp_().sub_(self._log_probs(chunk).exp_()).mul_(weights)
         return errors if slope is None else errors.mul_(slope)
 
     def _log_probs(self, chunk: slice) -> Tensor:
-        logits, _ = self.head.logits(self.head.product(chunk))
+        logits, _ = self.head.logits(self.head.raw_logits(chunk))
         return logits.sub_(self.shard.all_gather(logits.logsumexp(dim=1, keepdim=True)).logsumexp(dim=0))
 
 
@@ -101,22 +101,25 @@ class _Divergences(torch.autograd.Function):
         normalisers, agreements = hidden.new_zeros(2, len(hidden), 1, dtype=torch.float32)
         for chunk in target.chunks(head):
             by_shard = target.shard.all_gather(torch.stack(target.terms(head, chunk)))
-            normalisers[chunk], agreements[chunk] = by_shard[:, 0].logsumexp(dim=0), by_shard[:, 1].sum(dim=0)
+            normalisers[chunk] = by_shard[:, 0].logsumexp(dim=0)
+            agreements[chunk] = by_shard[:, 1].sum(dim=0)
         ctx.save_for_backward(hidden, weight, bias, normalisers)
-        ctx.transform, ctx.target = transform, target
+        ctx.transform = transform
+        ctx.target = target
         return (normalisers - agreements).flatten()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, normalisers = ctx.saved_tensors
-        head, sums = Head(hidden, weight, bias, ctx.transform), GradientSums(hidden, weight, ctx.needs_input_grad[:3])
+        head = Head(hidden, weight, bias, ctx.transform)
+        sums = GradientSums(hidden, weight, ctx.needs_input_grad[:3])
         # Scaled to at most 1, as `GradientSums` expects of a token's weight.
         largest = torch.cat([upstream.abs(), upstream.new_full((1,), 1e-30)]).max()
         for chunk in ctx.target.chunks(head):
-            product = head.product(chunk)
+            raw_logits = head.raw_logits(chunk)
             weights = upstream[chunk, None] / largest * sums.lift
-            sums.add(chunk, ctx.target.errors(head, chunk, product, normalisers[chunk], weights), product)
+            sums.add(chunk, ctx.target.errors(head, chunk, raw_logits, normalisers[chunk], weights), raw_logits)
         factor = ctx.transform.slope_at_zero * largest / sums.lift
         totals = sums.of_hidden, sums.of_weight, sums.of_bias
         return *(None if total is None else scaled(total, factor, hidden.dtype) for total in totals), None, None

@@ -40,12 +40,13 @@ class CrossEntropy(Operation):
         self, device: torch.device, tokens: int, transform: LogitTransform
     ) -> Callable[[Any, torch.dtype], list[Tensor]]:
         draw = random_values(device, self.dtype)
-        product, bias = draw(tokens, self.vocabulary, scale=4), draw(self.vocabulary)
+        raw_logits = draw(tokens, self.vocabulary, scale=4)
+        bias = draw(self.vocabulary)
         labels = draw(tokens, self.vocabulary).argmax(dim=1, keepdim=True)
         weights = draw(tokens, 1).float().clamp(min=0)
 
         def run(kind: type[Softmax], dtype: torch.dtype) -> list[Tensor]:
-            softmax = kind(product.to(dtype, copy=True), bias.to(dtype) if self.biased else None, transform)
+            softmax = kind(raw_logits.to(dtype, copy=True), bias.to(dtype) if self.biased else None, transform)
             right = softmax.label_logits(labels)
             top, mass = softmax.statistics()
             errors = softmax.errors(top, mass, weights, labels, weights)

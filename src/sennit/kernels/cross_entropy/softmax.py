@@ -13,7 +13,7 @@ class LogitTransform:
     scale: float = 1.0
     softcap: float | None = None
 
-    def times(self, factor: float) -> "LogitTransform":
+    def scaled_by(self, factor: float) -> "LogitTransform":
         return (
             LogitTransform(self.scale * factor)
             if self.softcap is None
@@ -46,9 +46,9 @@ class Softmax:
     chunk_factor = 1
     """How many times longer than usual a chunk may be, for needing less memory."""
 
-    def __init__(self, product: Tensor, bias: Tensor | None, transform: LogitTransform) -> None:
-        """`product` is the head's matmul, [tokens, held vocabulary]. It is overwritten."""
-        self.product = product
+    def __init__(self, raw_logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> None:
+        """`raw_logits` is the head's matmul, [tokens, held vocabulary]. It is overwritten."""
+        self.raw_logits = raw_logits
         self.bias = bias
         self.transform = transform
         self._powers: tuple[Tensor, Tensor, Tensor | None] | None = None
@@ -56,11 +56,11 @@ class Softmax:
     def label_logits(self, labels: Tensor) -> Tensor:
         """Call it first. A label outside the share fails here, whatever the kernels."""
         bias = None if self.bias is None else self.bias[labels]
-        return transformed(self.product.gather(1, labels).float(), bias, self.transform)[0]
+        return transformed(self.raw_logits.gather(1, labels).float(), bias, self.transform)[0]
 
     def statistics(self) -> tuple[Tensor, Tensor]:
         """Each token's greatest logit, and the sum of `exp(logit - greatest)`."""
-        logits, slope = transformed(self.product.float(), self.bias, self.transform)
+        logits, slope = transformed(self.raw_logits.float(), self.bias, self.transform)
         top = logits.amax(dim=1, keepdim=True)
         self._powers = logits.sub_(top).exp_(), top, slope
         return top, logits.sum(dim=1, keepdim=True)
@@ -68,10 +68,10 @@ class Softmax:
     def errors(self, top: Tensor, mass: Tensor, weights: Tensor, labels: Tensor, label_weights: Tensor) -> Tensor:
         """`weights * exp(logit - top) / mass`, less `label_weights` at the labels, times the slope of any softcap.
 
-        It is the gradient of `product`, but for `transform.slope_at_zero`. It may be in fp32.
+        It is the gradient of `raw_logits`, but for `transform.slope_at_zero`. It may be in fp32.
         """
         if self._powers is None:
-            logits, slope = transformed(self.product.float(), self.bias, self.transform)
+            logits, slope = transformed(self.raw_logits.float(), self.bias, self.transform)
             errors = logits.sub_(top).exp_().mul_(weights / mass)
         else:
             powers, own_top, slope = self._powers
@@ -84,21 +84,21 @@ class CompiledSoftmax(Softmax):
     """The same arithmetic as two pure functions, which Inductor fuses so that no fp32 logits exist."""
 
     def statistics(self) -> tuple[Tensor, Tensor]:
-        return torch.compile(_statistics, dynamic=True)(self.product, self.bias, self.transform)
+        return torch.compile(_statistics, dynamic=True)(self.raw_logits, self.bias, self.transform)
 
     def errors(self, top: Tensor, mass: Tensor, weights: Tensor, labels: Tensor, label_weights: Tensor) -> Tensor:
         columns = top, weights / mass, labels, label_weights
-        return torch.compile(_errors, dynamic=True)(self.product, self.bias, self.transform, *columns)
+        return torch.compile(_errors, dynamic=True)(self.raw_logits, self.bias, self.transform, *columns)
 
 
-def _statistics(product: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor]:
-    logits, _ = transformed(product.to(torch.float32, copy=True), bias, transform)
+def _statistics(raw_logits: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor]:
+    logits, _ = transformed(raw_logits.to(torch.float32, copy=True), bias, transform)
     top = logits.amax(dim=1, keepdim=True)
     return top, (logits - top).exp().sum(dim=1, keepdim=True)
 
 
 def _errors(
-    product: Tensor,
+    raw_logits: Tensor,
     bias: Tensor | None,
     transform: LogitTransform,
     top: Tensor,
@@ -106,7 +106,7 @@ def _errors(
     labels: Tensor,
     label_weights: Tensor,
 ) -> Tensor:
-    logits, slope = transformed(product.to(torch.float32, copy=True), bias, transform)
-    is_label = torch.arange(product.shape[1], device=product.device) == labels
+    logits, slope = transformed(raw_logits.to(torch.float32, copy=True), bias, transform)
+    is_label = torch.arange(raw_logits.shape[1], device=raw_logits.device) == labels
     errors = (logits - top).exp() * factors - is_label * label_weights
-    return (errors if slope is None else errors * slope).to(product.dtype)
+    return (errors if slope is None else errors * slope).to(raw_logits.dtype)

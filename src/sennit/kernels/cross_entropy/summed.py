@@ -1,4 +1,4 @@
-"""A head's product and its cross-entropy as one function, which holds the logits of only a few tokens at a time."""
+"""A head's matmul and its cross-entropy as one function, which holds the logits of only a few tokens at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sennit.core.torch_private import backward_keeps_graph
-from sennit.kernels.cpu.matmul import add_product, multiply
 from sennit.kernels.cross_entropy.softmax import LogitTransform, Softmax
+from sennit.kernels.matmul import add_matmul, matmul
 
 SLAB = 8192
 """Rows of a low-precision weight gradient that exist at once, before they are added in fp32."""
@@ -38,14 +38,14 @@ class VocabShard:
 
 def summed_cross_entropy(
     hidden: Tensor,  # [tokens, hidden]
-    weight: Tensor,  # [held words, hidden]
-    bias: Tensor | None,  # [held words]
+    weight: Tensor,  # [held vocabulary, hidden]
+    bias: Tensor | None,  # [held vocabulary]
     labels: Tensor,  # [tokens]
     ignore_index: int,
     transform: LogitTransform,
     vocab_shard: VocabShard,
 ) -> Tensor:
-    """The whole vocabulary's loss, in fp32. The gradient of `hidden` is only the held words' share."""
+    """The whole vocabulary's loss, in fp32. The gradient of `hidden` is only the held vocabulary's share."""
     counted = labels != ignore_index
     return FusedLoss.apply(hidden, weight, bias, labels, counted, transform, vocab_shard, torch.is_grad_enabled())
 
@@ -89,7 +89,7 @@ class FusedLoss(torch.autograd.Function):
         rows, elsewhere = vocab_shard.locate(labels.masked_fill(~counted, 0)[:, None])  # [tokens, 1]
         losses = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         for chunk in vocab_shard.chunks(*hidden.shape):
-            softmax = vocab_shard.softmax(multiply(hidden[chunk], weight.T), bias, transform)
+            softmax = vocab_shard.softmax(matmul(hidden[chunk], weight.T), bias, transform)
             right = softmax.label_logits(rows[chunk]).masked_fill_(elsewhere[chunk], 0)
             tops, masses, rights = vocab_shard.all_gather(torch.stack([*softmax.statistics(), right])).unbind(1)
             highest = tops.amax(dim=0)
@@ -98,7 +98,7 @@ class FusedLoss(torch.autograd.Function):
             if sums is not None:
                 lift = counted[chunk, None] * sums.lift
                 errors = softmax.errors(highest, mass, lift, rows[chunk], lift * ~elsewhere[chunk])
-                sums.add(chunk, errors, softmax.product)
+                sums.add(chunk, errors, softmax.raw_logits)
         if sums is not None:
             ctx.save_for_backward(transform.slope_at_zero / sums.lift, sums.of_hidden, sums.of_weight, sums.of_bias)
             ctx.dtype = hidden.dtype
@@ -124,11 +124,12 @@ class GradientSums:
     """The three gradients in fp32, each `lift` times too large.
 
     The loss scale is not known in forward, and fp16 has no room for a small probability. So the errors are lifted as
-    far as they can be with no product overflowing.
+    far as they can be with no matmul overflowing.
     """
 
     def __init__(self, hidden: Tensor, weight: Tensor, wanted: list[bool]) -> None:
-        self._hidden, self._weight = hidden, weight
+        self._hidden = hidden
+        self._weight = weight
         self.of_hidden, self.of_weight, self.of_bias = (
             hidden.new_zeros(shape, dtype=torch.float32) if is_wanted else None
             for shape, is_wanted in zip((hidden.shape, weight.shape, weight.shape[:1]), wanted, strict=True)
@@ -145,16 +146,16 @@ class GradientSums:
             self.of_bias += errors.sum(dim=0, dtype=torch.float32)
         errors = errors if errors.dtype == scratch.dtype else scratch.copy_(errors)
         if self.of_hidden is not None:
-            self.of_hidden[chunk] = multiply(errors, self._weight)
+            self.of_hidden[chunk] = matmul(errors, self._weight)
         if self.of_weight is None:
             return
         if hidden.dtype == torch.float32:
-            add_product(self.of_weight, errors.T, hidden)
+            add_matmul(self.of_weight, errors.T, hidden)
             return
         size = _power_of_two_above(hidden.abs().sum(dim=0, dtype=torch.float32))  # [hidden]
         shrunk = (hidden / size).to(hidden.dtype)
         for total, slab in zip(self.of_weight.split(SLAB), errors.T.split(SLAB), strict=True):
-            total.addcmul_(multiply(slab, shrunk), size)
+            total.addcmul_(matmul(slab, shrunk), size)
 
 
 def _power_of_two_above(values: Tensor) -> Tensor:

@@ -22,18 +22,18 @@ class TritonSoftmax(Softmax):
     chunk_factor = 2
 
     def statistics(self) -> tuple[Tensor, Tensor]:
-        tokens, width = self.product.shape
-        top, mass = (self.product.new_empty(tokens, 1, dtype=torch.float32) for _ in range(2))
-        _statistics[(tokens,)](self.product, self.bias, top, mass, *self._constants(), width, COLUMNS, **SETTINGS)
+        tokens, width = self.raw_logits.shape
+        top, mass = (self.raw_logits.new_empty(tokens, 1, dtype=torch.float32) for _ in range(2))
+        _statistics[(tokens,)](self.raw_logits, self.bias, top, mass, *self._constants(), width, COLUMNS, **SETTINGS)
         return top, mass
 
     def errors(self, top: Tensor, mass: Tensor, weights: Tensor, labels: Tensor, label_weights: Tensor) -> Tensor:
-        tokens, width = self.product.shape
+        tokens, width = self.raw_logits.shape
         by_token = (each.contiguous() for each in (top, weights / mass, labels, label_weights))
         launch = _errors[(tokens, triton.cdiv(width, COLUMNS))]
         # The logits are passed as source and as target, though they are one tensor.
-        launch(self.product, self.product, self.bias, *by_token, *self._constants(), width, COLUMNS, **SETTINGS)
-        return self.product
+        launch(self.raw_logits, self.raw_logits, self.bias, *by_token, *self._constants(), width, COLUMNS, **SETTINGS)
+        return self.raw_logits
 
     def _constants(self) -> tuple[float, float | None]:
         return astuple(self.transform)
@@ -58,7 +58,7 @@ def _load_logits(
 
 @triton.jit
 def _statistics(
-    product: tl.tensor,  # [tokens, WIDTH]
+    raw_logits: tl.tensor,  # [tokens, WIDTH]
     bias: tl.tensor,  # [WIDTH], or None
     tops: tl.tensor,  # [tokens]
     masses: tl.tensor,  # [tokens]
@@ -72,7 +72,7 @@ def _statistics(
     top = tl.full((), -3e38, tl.float32)
     mass = tl.zeros((), tl.float32)
     for start in range(0, WIDTH, COLUMNS):
-        logits, _ = _load_logits(product + token * WIDTH, bias, start + tl.arange(0, COLUMNS), SCALE, SOFTCAP, WIDTH)
+        logits, _ = _load_logits(raw_logits + token * WIDTH, bias, start + tl.arange(0, COLUMNS), SCALE, SOFTCAP, WIDTH)
         higher = tl.maximum(top, tl.max(logits, 0))
         mass = mass * tl.exp(top - higher) + tl.sum(tl.exp(logits - higher), 0)
         top = higher
@@ -82,7 +82,7 @@ def _statistics(
 
 @triton.jit(do_not_specialize_on_alignment=["tops", "factors", "labels", "label_weights"])
 def _errors(
-    product: tl.tensor,  # [tokens, WIDTH]
+    raw_logits: tl.tensor,  # [tokens, WIDTH]
     errors: tl.tensor,
     bias: tl.tensor,
     tops: tl.tensor,  # [tokens], as are the next three
@@ -96,7 +96,7 @@ def _errors(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    logits, slope = _load_logits(product + token * WIDTH, bias, columns, SCALE, SOFTCAP, WIDTH)
+    logits, slope = _load_logits(raw_logits + token * WIDTH, bias, columns, SCALE, SOFTCAP, WIDTH)
     error = tl.exp(logits - tl.load(tops + token)) * tl.load(factors + token)
     error -= tl.where(columns == tl.load(labels + token), tl.load(label_weights + token), 0)
     tl.store(errors + token * WIDTH + columns, error * slope, columns < WIDTH)

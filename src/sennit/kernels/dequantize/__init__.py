@@ -1,1 +1,1 @@
-"""Dequantizing stacks of experts on a GPU. The formats, and the reference, are in `kernels/packing.py`."""
+"""Quantized stacks of experts. `formats.py` has the formats and the reference, and the rest dequantizes on a GPU."""

@@ -12,32 +12,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sennit.kernels.packing import PackedStack, nibble_values
+from sennit.kernels.dequantize.formats import QuantizedStack, nibble_values
 from sennit.kernels.triton_rows import WITH_FMA
 
-ROWS, COLUMNS = 16, 128
+ROWS = 16
+COLUMNS = 128
 
 
-def operands_of(stack: PackedStack, tile_columns: int) -> tuple[Tensor, Tensor, Tensor | None, tuple[Any, ...]]:
+def operands_of(stack: QuantizedStack, tile_columns: int) -> tuple[Tensor, Tensor, Tensor | None, tuple[Any, ...]]:
     """The codes, the scales, NF4's levels, and the FORMAT that `load_tile` takes for tiles of this many columns."""
-    packing = stack.packing
-    codes, scales = packing.parts(stack.experts)
-    if packing.scale_type == "float8_e8m0fnu":
+    quant_format = stack.quant_format
+    codes, scales = quant_format.parts(stack.experts)
+    if quant_format.scale_type == "float8_e8m0fnu":
         scales = scales.view(torch.uint8)
-    levels = nibble_values("nf4", codes.device) if packing.format == "nf4" else None
-    block = min(packing.block, triton.next_power_of_2(max(packing.columns, tile_columns)))
+    levels = nibble_values("nf4", codes.device) if quant_format.format == "nf4" else None
+    block = min(quant_format.block, triton.next_power_of_2(max(quant_format.columns, tile_columns)))
     sharing = math.gcd(block, tile_columns)
-    return codes, scales, levels, (packing.format, block, sharing, codes.stride(0), scales.stride(0))
+    return codes, scales, levels, (quant_format.format, block, sharing, codes.stride(0), scales.stride(0))
 
 
-def dequantize(stack: PackedStack) -> Tensor:
+def dequantize(stack: QuantizedStack) -> Tensor:
     """`stack[:]`"""
-    height, width = stack.packing.rows, stack.packing.columns
+    height = stack.quant_format.rows
+    width = stack.quant_format.columns
     result = torch.empty(len(stack), height * width, dtype=stack.dtype, device=stack.experts.device)
     grid = triton.cdiv(height, ROWS), triton.cdiv(width, COLUMNS), len(stack)
     _dequantize[grid](result, *operands_of(stack, COLUMNS), height, width, ROWS, COLUMNS, **WITH_FMA)
     result = result.view(len(stack), height, width)
-    return result.mT if stack.packing.transposed else result
+    return result.mT if stack.quant_format.transposed else result
 
 
 @triton.jit

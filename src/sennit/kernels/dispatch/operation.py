@@ -34,11 +34,14 @@ class Dispatch(Operation):
         yield Case("no rows", self._case(device, 3, range(self.ranks, self.ranks + 1)))
 
     def _case(self, device: torch.device, tokens: int, among: range) -> Callable[[Any, torch.dtype], list[Tensor]]:
-        generator, draw = torch.Generator().manual_seed(0), random_values(device, self.dtype)
+        generator = torch.Generator().manual_seed(0)
+        draw = random_values(device, self.dtype)
         ranks = torch.randint(among.start, among.stop, (tokens, self.k), generator=generator)
         homes = torch.stack([ranks, torch.randint(NO_SLOT, ranks.shape, generator=generator)], dim=2).to(device)
         sent_to = [int((ranks == rank).any(dim=1).sum()) for rank in range(self.ranks)]
-        hidden, weights, returned = draw(tokens, self.hidden), draw(tokens, self.k), draw(sum(sent_to), self.hidden)
+        hidden = draw(tokens, self.hidden)
+        weights = draw(tokens, self.k)
+        returned = draw(sum(sent_to), self.hidden)
 
         def run(rows: Rows, dtype: torch.dtype) -> list[Tensor]:
             itinerary = rows.plan(homes, sent_to, NO_SLOT)

@@ -33,7 +33,8 @@ class TritonRows(Rows):
     def pack(self, hidden: Tensor, top_k_weights: Tensor, itinerary: Itinerary) -> Tensor:
         hidden = with_dense_rows(hidden)
         message = Message.for_columns([hidden, top_k_weights, itinerary.slots])
-        (count, k), width = itinerary.slots.shape, hidden.shape[1]
+        (count, k) = itinerary.slots.shape
+        width = hidden.shape[1]
         buffer = hidden.new_empty(count, message.width, dtype=torch.uint8)
         tensors = hidden, top_k_weights.contiguous(), itinerary.slots, itinerary.sent, buffer
         layout = (*message.starts, message.width), hidden.stride(0), k, triton.next_power_of_2(k), width

@@ -1,1 +1,1 @@
-"""The experts' product: one autograd function, a plain reference, and a back end for CPUs and for GPUs."""
+"""The experts' matmul: one autograd function, a plain reference, and a back end for CPUs and for GPUs."""

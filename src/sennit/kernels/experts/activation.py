@@ -1,4 +1,4 @@
-"""What lies between the experts' two products, with its derivative."""
+"""What lies between the experts' two matmuls, with its derivative."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ class Gate(NamedTuple):
 
 
 class Activation:
-    """Any function of the first product that has no parameters. Autograd gives its derivative."""
+    """Any function of the first matmul that has no parameters. Autograd gives its derivative."""
 
     def __init__(self, function: Callable[[torch.Tensor], torch.Tensor], gate: Gate | None = None) -> None:
         self._function = function
@@ -41,7 +41,7 @@ class Activation:
 
 
 class GatedSilu(Activation):
-    """silu(gate) * up, on the two halves of the first product. Most families use it."""
+    """silu(gate) * up, on the two halves of the first matmul. Most families use it."""
 
     def __init__(self) -> None:
         super().__init__(_gated_silu, Gate())
@@ -81,7 +81,8 @@ def recognise(function: Callable[[torch.Tensor], torch.Tensor], width: int, owne
     sample *= torch.logspace(-2, 9, 12, device="cpu")[:, None]
     value = function(sample.clone())
     gates = [Gate()]
-    alpha, limit = getattr(owner, "alpha", None), getattr(owner, "limit", None)
+    alpha = getattr(owner, "alpha", None)
+    limit = getattr(owner, "limit", None)
     if isinstance(alpha, int | float) and isinstance(limit, int | float):
         gates += [Gate(interleaved, float(alpha), float(limit)) for interleaved in (True, False)]
     for activation in map(Activation.of, gates):

@@ -66,7 +66,8 @@ class _FusedExperts(torch.autograd.Function):
     ) -> Tensor:
         choices = Choices(top_k_index, top_k_weights, routed)
         output, kept = backend.forward(hidden, choices, spec.stacks(weights, hidden.dtype), spec)
-        ctx.spec, ctx.backend = spec, backend
+        ctx.spec = spec
+        ctx.backend = backend
         ctx.save_for_backward(hidden, *weights, *kept)
         return output
 
@@ -74,7 +75,8 @@ class _FusedExperts(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         hidden, *rest = ctx.saved_tensors
-        weights, kept = rest[: len(Stacks._fields)], rest[len(Stacks._fields) :]
+        weights = rest[: len(Stacks._fields)]
+        kept = rest[len(Stacks._fields) :]
         temporary = [
             MainGrad(weight) if needed and main_grad is None else None
             for weight, main_grad, needed in zip_longest(weights, ctx.spec.main_grads, ctx.needs_input_grad[6:])

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sennit.kernels.dequantize.formats import QuantizedStack
 from sennit.kernels.dequantize.stacks import with_torch
 from sennit.kernels.experts.grouped_mm import GroupedGemms
 from sennit.kernels.experts.operands import Choices, ExpertsSpec, Routes, Stacks
 from sennit.kernels.experts.projection import Projection
 from sennit.kernels.experts.steps import Steps
-from sennit.kernels.packing import PackedStack
 
 ALIGNMENT = 8
 """`grouped_mm` wants rows of a multiple of 16 bytes."""
@@ -27,7 +27,7 @@ def has_grouped_mm(dtype: torch.dtype, capability: tuple[int, int], experts: int
 @dataclass(frozen=True)
 class GroupedBackend:
     steps: type[Steps] = Steps
-    dequantize: Callable[[PackedStack], Tensor] = with_torch
+    dequantize: Callable[[QuantizedStack], Tensor] = with_torch
 
     @staticmethod
     def suits(hidden: Tensor, stacks: Stacks) -> bool:
@@ -41,7 +41,8 @@ class GroupedBackend:
         """Pads LoRA's factors with zeros. Autograd takes the padding off their gradients."""
         padded: dict[str, Tensor] = {}
         for name in ("up", "down"):
-            a, b = getattr(stacks, f"{name}_a"), getattr(stacks, f"{name}_b")
+            a = getattr(stacks, f"{name}_a")
+            b = getattr(stacks, f"{name}_b")
             if a is not None and (missing := -a.shape[1] % ALIGNMENT):
                 padded |= {f"{name}_a": F.pad(a, (0, 0, 0, missing)), f"{name}_b": F.pad(b, (0, missing))}
         return stacks._replace(**padded)
@@ -96,7 +97,8 @@ def _sort(choices: Choices, experts: int, dtype: torch.dtype) -> tuple[Routes, T
     gets one row more, and the last also takes the slots that have no expert. All those rows have a weight of zero.
     """
     index = choices.top_k_index
-    (tokens, k), device = index.shape, index.device
+    (tokens, k) = index.shape
+    device = index.device
     chosen = torch.cat([index.flatten(), torch.arange(experts, dtype=index.dtype, device=device)])
     routes = Routes.sort(chosen[:, None], experts, None if choices.routed is None else choices.routed + experts)
     has_expert = routes.experts < experts

@@ -8,20 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sennit.kernels.dequantize.formats import QuantizedStack
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.experts.operands import Routes
-from sennit.kernels.packing import PackedStack
 
 DEQUANTIZED_ELEMENTS = 2**29
 """How much of a quantized stack is dequantized at once, unless one expert has more. In bf16 that is 1 GiB."""
 
 
 class GroupedGemms:
-    def __init__(self, routes: Routes, dequantize: Callable[[PackedStack], Tensor]) -> None:
+    def __init__(self, routes: Routes, dequantize: Callable[[QuantizedStack], Tensor]) -> None:
         self._ends = routes.ends
         self._dequantize = dequantize
 
-    def matmul(self, rows: Tensor, stack: Tensor | PackedStack) -> Tensor:
+    def matmul(self, rows: Tensor, stack: Tensor | QuantizedStack) -> Tensor:
         """Each row times its expert's matrix in a stack of [experts, in, out]."""
         if isinstance(stack, Tensor):
             return F.grouped_mm(rows, stack, offs=self._ends)
@@ -31,7 +31,8 @@ class GroupedGemms:
         result = rows.new_empty(len(rows), stack.shape[2])
         for first in range(0, len(stack), count):
             experts = slice(first, min(first + count, len(stack)))
-            start, stop = self._bounds_on_host[first], self._bounds_on_host[experts.stop]
+            start = self._bounds_on_host[first]
+            stop = self._bounds_on_host[experts.stop]
             some = self._dequantize(replace(stack, experts=stack.experts[experts]))
             result[start:stop] = F.grouped_mm(rows[start:stop], some, offs=self._ends[experts] - start)
         return result

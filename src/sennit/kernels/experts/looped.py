@@ -8,16 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sennit.kernels.cpu.expert_steps import steps_for
-from sennit.kernels.cpu.matmul import common_rows, multiply
+from sennit.kernels.cpu.matmul import common_rows
+from sennit.kernels.dequantize.formats import ExpertByExpert, QuantizedStack
 from sennit.kernels.experts.operands import Choices, ExpertsSpec, Routes, Stacks
 from sennit.kernels.experts.projection import Projection
-from sennit.kernels.packing import ExpertByExpert, PackedStack
+from sennit.kernels.matmul import matmul
 
 BLOCK_ROWS = 1024
 
 
 class Block(NamedTuple):
-    """Some of one expert's slots. Rows of weight zero may follow them, to give the products a common shape."""
+    """Some of one expert's slots. Rows of weight zero may follow them, to give the matmuls a common shape."""
 
     expert: int
     slots: slice
@@ -29,18 +30,18 @@ class Block(NamedTuple):
 class OneAtATime:
     """A `Projection`, applied to one expert's rows.
 
-    A low-rank update's thin products are made as [rank, rows], and from rows of the factors. The other way round, a
+    A low-rank update's thin matmuls are made as [rank, rows], and from rows of the factors. The other way round, a
     CPU's BLAS takes up to three times as long.
     """
 
     def __init__(self, projection: Projection) -> None:
         _, self._transposed, self._a, b, self.main_grads = projection
         stack = projection.stack
-        self._stack = ExpertByExpert(stack) if isinstance(stack, PackedStack) else stack
+        self._stack = ExpertByExpert(stack) if isinstance(stack, QuantizedStack) else stack
         self._b = None if b is None else b.mT.contiguous()  # [experts, rank, out]
 
     def forward(self, expert: int, input: Tensor) -> Tensor:
-        output = multiply(input, self._stack[expert])
+        output = matmul(input, self._stack[expert])
         if self._a is None or self._b is None:
             return output
         return output.addmm_(self._a[expert].mm(input.T).T, self._b[expert])
@@ -50,21 +51,22 @@ class OneAtATime:
         return None if self._b is None else self._b[expert].mm(grad_output.T)
 
     def backward(self, expert: int, grad_output: Tensor, through_b: Any) -> Tensor:
-        grad_input = multiply(grad_output, self._stack[expert].T)
+        grad_input = matmul(grad_output, self._stack[expert].T)
         return grad_input if self._a is None else grad_input.addmm_(through_b.T, self._a[expert])
 
     def add_gradients(self, expert: int, input: Tensor, grad_output: Tensor, through_b: Any) -> None:
         main_grad, a_grad, b_grad = self.main_grads
         if main_grad is not None:
-            main_grad.add_product(expert, *((input.T, grad_output) if self._transposed else (grad_output.T, input)))
+            main_grad.add_matmul(expert, *((input.T, grad_output) if self._transposed else (grad_output.T, input)))
         if a_grad is not None:
-            a_grad.add_product(expert, through_b, input)
+            a_grad.add_matmul(expert, through_b, input)
         if b_grad is not None and self._a is not None:
             b_grad.add(expert, self._a[expert].mm(input.T).mm(grad_output).T)
 
 
 def _blocks(routes: Routes, routing_weights: Tensor, stacks: Stacks) -> Iterator[Block]:
-    tokens, begin = F.pad(routes.tokens, (0, BLOCK_ROWS)), 0
+    tokens = F.pad(routes.tokens, (0, BLOCK_ROWS))
+    begin = 0
     like_down = routing_weights.new_empty(()).expand(stacks.down.shape)
     for expert, end in enumerate(routes.ends.tolist()):
         parts = -(-(end - begin) // BLOCK_ROWS)
@@ -101,7 +103,8 @@ def forward(
 ) -> tuple[Tensor, list[Tensor]]:
     up, down = map(OneAtATime, Projection.both(stacks, spec))
     steps = steps_for(spec.activation, hidden, *(each for each in stacks[:2] if isinstance(each, Tensor)))
-    output, preacts = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device), []
+    output = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device)
+    preacts = []
     for block in _blocks(routes, routing_weights, stacks):
         preact = up.forward(block.expert, steps.gather(hidden, block.filled_tokens))
         if stacks.up_bias is not None:
@@ -131,7 +134,8 @@ def backward(
     grad_input = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device)
     grad_routing = torch.zeros(len(routing_weights), dtype=torch.float32, device=hidden.device)
     for block, preact in zip(_blocks(routes, routing_weights, stacks), preacts, strict=True):
-        expert, routing_weight = block.expert, block.routing_weights
+        expert = block.expert
+        routing_weight = block.routing_weights
         grad_result = steps.gather(grad_output, block.filled_tokens)
         through_b = down.through_b(expert, grad_result)
         grad_weighted = down.backward(expert, grad_result, through_b)

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from sennit.kernels.cpu.matmul import add_product
+from sennit.kernels.matmul import add_matmul
 
 
 class MainGrad:
@@ -15,12 +15,13 @@ class MainGrad:
     """
 
     def __init__(self, like: torch.Tensor, dtype: torch.dtype | None = None) -> None:
-        self._like, self._dtype = like, dtype or like.dtype
+        self._like = like
+        self._dtype = dtype or like.dtype
         self._buffer: torch.Tensor | None = None
         self._written: set[int] = set()
         self.used = False
         self.deferred: list[Callable[[], None]] | None = None
-        """While this is a list, products are queued here for the caller to run later."""
+        """While this is a list, matmuls are queued here for the caller to run later."""
 
     @property
     def buffer(self) -> torch.Tensor:
@@ -35,11 +36,11 @@ class MainGrad:
         else:
             self.deferred.append(work)
 
-    def add_product(self, expert: int, left: torch.Tensor, right: torch.Tensor) -> None:
-        self.submit(partial(self._add_product, expert, left, right))
+    def add_matmul(self, expert: int, left: torch.Tensor, right: torch.Tensor) -> None:
+        self.submit(partial(self._add_matmul, expert, left, right))
 
-    def _add_product(self, expert: int, left: torch.Tensor, right: torch.Tensor) -> None:
-        add_product(self.buffer[expert], left, right, overwrite=expert not in self._written)
+    def _add_matmul(self, expert: int, left: torch.Tensor, right: torch.Tensor) -> None:
+        add_matmul(self.buffer[expert], left, right, overwrite=expert not in self._written)
         self._written.add(expert)
 
     def add(self, expert: int, value: torch.Tensor) -> None:
@@ -87,16 +88,16 @@ class Postponed:
             main_grad.deferred = self._queues[main_grad] = []
 
     def end(self) -> Callable[[], None]:
-        """Stops putting products off, and returns what runs those that were."""
-        products = [product for queue in self._queues.values() for product in queue]
+        """Stops putting matmuls off, and returns what runs those that were."""
+        matmuls = [pending for queue in self._queues.values() for pending in queue]
         for main_grad in self._queues:
             main_grad.deferred = None
         self._queues = {}
 
         @torch.no_grad()
         def run() -> None:
-            while products:
-                products.pop(0)()
+            while matmuls:
+                matmuls.pop(0)()
 
         return run
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sennit.kernels.dequantize.formats import QuantFormat, QuantizedStack
 from sennit.kernels.experts.activation import Activation
 from sennit.kernels.experts.main_grad import MainGrad
-from sennit.kernels.packing import PackedStack, Packing
 
 
 class Stacks(NamedTuple):
@@ -34,15 +34,15 @@ class ExpertsSpec:
     needs_output: bool = True
     """False in a run that only makes again what backward reads. The output then has no values."""
     needs_grad_input: bool = True
-    packings: tuple[Packing | None, ...] = ()
+    quant_formats: tuple[QuantFormat | None, ...] = ()
     """Of the two stacks. One that is quantized comes as its bytes."""
     dtype: torch.dtype | None = None
     """The type to compute in. By default it is the first stack's."""
 
     def stacks(self, weights: Any, dtype: torch.dtype) -> Stacks:
-        """The back ends get a quantized stack as a `PackedStack`."""
-        pairs = zip_longest(weights, self.packings)
-        return Stacks(*(PackedStack(each, how, dtype) if how else each for each, how in pairs))  # type: ignore[arg-type]
+        """The back ends get a quantized stack as a `QuantizedStack`."""
+        pairs = zip_longest(weights, self.quant_formats)
+        return Stacks(*(QuantizedStack(each, how, dtype) if how else each for each, how in pairs))  # type: ignore[arg-type]
 
     def as_right_operand(self, stack: torch.Tensor) -> torch.Tensor:
         """[experts, in, out]"""
@@ -78,5 +78,6 @@ class Routes(NamedTuple):
         chosen, slots = sort_keys(top_k_index, experts).sort(stable=True)
         chosen = chosen.long()
         ends = torch.searchsorted(chosen, torch.arange(1, experts + 1, device=chosen.device), out_int32=True)
-        slots, chosen = slots[:routed], chosen[:routed]
+        slots = slots[:routed]
+        chosen = chosen[:routed]
         return cls(slots, slots // top_k_index.shape[1], chosen, ends, top_k_index.shape[1])

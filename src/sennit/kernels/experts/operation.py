@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sennit.kernels.dequantize.formats import QuantFormat, QuantizedStack
 from sennit.kernels.dequantize.stacks import suits_bitsandbytes, with_bitsandbytes
 from sennit.kernels.experts.activation import Activation, Gate
 from sennit.kernels.experts.function import fused_experts
@@ -23,7 +24,6 @@ from sennit.kernels.experts.operands import ExpertsSpec, Stacks
 from sennit.kernels.experts.reference import reference_experts
 from sennit.kernels.experts.sonic import sonic_experts
 from sennit.kernels.experts.tiles import Tile, tiles_for
-from sennit.kernels.packing import PackedStack, Packing
 from sennit.kernels.table import TRIAL_TOKENS, Candidate, Case, Gpu, Operation, as_leaf, random_values
 
 TRIAL_WEIGHTS = 2**27
@@ -47,26 +47,26 @@ class Experts(Operation):
     biased: bool = False
     ranks: tuple[int, ...] = ()
     """Of LoRA on the two stacks, with 0 for none."""
-    packings: tuple[Packing | None, ...] = ()
+    quant_formats: tuple[QuantFormat | None, ...] = ()
 
     def plain(self) -> Candidate:
         return Candidate("loop", "torch", lambda: partial(fused_experts, backend=LoopedBackend()))
 
     def faster(self, gpu: Gpu) -> list[Candidate]:
-        packings = [packing for packing in self.packings if packing]
+        quant_formats = [quant_format for quant_format in self.quant_formats if quant_format]
         has_gemm = has_grouped_mm(self.dtype, gpu.capability, self.experts, (self.hidden, self.first, self.width))
         found = []
         if gpu.runs_triton:
             first, *others = (
                 Candidate(f"triton {tile}", "triton", partial(_on_triton, tile))
-                for tile in tiles_for(gpu, self.dtype, bool(packings))
+                for tile in tiles_for(gpu, self.dtype, bool(quant_formats))
             )
             with_steps = [Candidate("grouped_mm and triton", "triton", _on_grouped_mm_and_triton)] if has_gemm else []
             found += [first, *with_steps, *others]
-        is_plain = self.gate == Gate() and not (self.transposed or self.biased or self.ranks or packings)
+        is_plain = self.gate == Gate() and not (self.transposed or self.biased or self.ranks or quant_formats)
         if is_plain and has_gemm and gpu.capability[0] in (9, 10) and find_spec("sonicmoe"):
             found.append(Candidate("sonicmoe", "library", lambda: sonic_experts))
-        if has_gemm and packings and all(map(suits_bitsandbytes, packings)) and find_spec("bitsandbytes"):
+        if has_gemm and quant_formats and all(map(suits_bitsandbytes, quant_formats)) and find_spec("bitsandbytes"):
             backend = GroupedBackend(dequantize=with_bitsandbytes)
             found.append(Candidate("bitsandbytes", "library", lambda: partial(fused_experts, backend=backend)))
         if has_gemm:
@@ -105,8 +105,8 @@ class Experts(Operation):
         for place, (name, inner, outer) in enumerate(
             [("up", self.hidden, self.first), ("down", self.width, self.hidden)]
         ):
-            if self.packings and (packing := self.packings[place]):
-                tensors[name] = _random_codes(draw, experts, packing, inner**-0.5)
+            if self.quant_formats and (quant_format := self.quant_formats[place]):
+                tensors[name] = _random_codes(draw, experts, quant_format, inner**-0.5)
             else:
                 tensors[name] = draw(
                     experts, *((inner, outer) if self.transposed else (outer, inner)), scale=inner**-0.5
@@ -121,13 +121,15 @@ class Experts(Operation):
     def _case(
         self, draw: Callable[..., Tensor], stacks: Stacks, index: Tensor, passes: int, knows_routed: bool = False
     ) -> Callable[[Any, torch.dtype], list[Tensor]]:
-        hidden, grad_output = draw(len(index), self.hidden), draw(len(index), self.hidden)
+        hidden = draw(len(index), self.hidden)
+        grad_output = draw(len(index), self.hidden)
         routing_weights = draw(*index.shape).sigmoid()
         routed = int((index < len(stacks.up)).sum()) if knows_routed else None
-        spec = ExpertsSpec(self._activation(), self.transposed, packings=self.packings)
+        spec = ExpertsSpec(self._activation(), self.transposed, quant_formats=self.quant_formats)
 
         def run(implementation: Any, dtype: torch.dtype) -> list[Tensor]:
-            inputs, weights = as_leaf(hidden, dtype), as_leaf(routing_weights, dtype)
+            inputs = as_leaf(hidden, dtype)
+            weights = as_leaf(routing_weights, dtype)
             leaves: list[Any] = [
                 each if each is None or not each.is_floating_point() else as_leaf(each, dtype, self.trains or place > 3)
                 for place, each in enumerate(stacks)
@@ -150,16 +152,16 @@ class Experts(Operation):
         return Activation(lambda preact: F.gelu(preact[:, : self.width]) * preact[:, -self.width :])
 
 
-def _random_codes(draw: Callable[..., Tensor], experts: int, packing: Packing, size: float) -> Tensor:
+def _random_codes(draw: Callable[..., Tensor], experts: int, quant_format: QuantFormat, size: float) -> Tensor:
     """A quantized stack whose values are about `size`."""
     like = draw(1)
-    stack = PackedStack(like.new_zeros(experts, packing.nbytes, dtype=torch.uint8), packing)
-    codes, scales = packing.parts(stack.experts)
+    stack = QuantizedStack(like.new_zeros(experts, quant_format.nbytes, dtype=torch.uint8), quant_format)
+    codes, scales = quant_format.parts(stack.experts)
     for expert in codes:
         expert.copy_((draw(*expert.shape).float() * 997).int() % 256)
-    if packing.format == "fp8":
+    if quant_format.format == "fp8":
         codes &= 0xBF  # This leaves out NaN, and the values from 2 on.
-    usual = {"nf4": 0.55, "mxfp4": 3.0, "int4": 4.6, "int8": 74.0, "fp8": 0.6}[packing.format]
+    usual = {"nf4": 0.55, "mxfp4": 3.0, "int4": 4.6, "int8": 74.0, "fp8": 0.6}[quant_format.format]
     scales.copy_((draw(*scales.shape).float().sigmoid() + 0.5) * size / usual)
     return stack.experts
 

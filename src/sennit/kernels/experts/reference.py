@@ -1,4 +1,4 @@
-"""The experts' product in plain autograd: what the tuned paths must equal."""
+"""The experts' matmul in plain autograd: what the tuned paths must equal."""
 
 import torch
 

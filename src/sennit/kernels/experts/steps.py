@@ -1,4 +1,4 @@
-"""The steps between the grouped products, in PyTorch's own operators."""
+"""The steps between the grouped matmuls, in PyTorch's own operators."""
 
 import torch
 import torch.nn.functional as F

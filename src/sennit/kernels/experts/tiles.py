@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sennit.kernels.dequantize.formats import QuantizedStack
 from sennit.kernels.experts.activation import Gate
-from sennit.kernels.packing import PackedStack
 from sennit.kernels.table import Gpu
 
 
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
         sides = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
         return sides | {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
-    def for_matmul(self, stack: Tensor | PackedStack, epilogue: str | None, gate: Gate | None) -> "Tile":
+    def for_matmul(self, stack: Tensor | QuantizedStack, epilogue: str | None, gate: Gate | None) -> "Tile":
         _, inner, width = stack.shape
         # The activation's gradients take more registers than the sum itself, and so does parting interleaved columns.
         widest = 256 // (2 if epilogue == "gradients" else 1) // (2 if gate and gate.interleaved else 1)

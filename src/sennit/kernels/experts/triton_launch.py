@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import triton
 from torch import Tensor
 
+from sennit.kernels.dequantize.formats import QuantizedStack
 from sennit.kernels.dequantize.triton_kernels import operands_of
 from sennit.kernels.experts import triton_gemms
 from sennit.kernels.experts.activation import Gate
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.experts.tiles import Tile
 from sennit.kernels.experts.triton_routes import SortedSlots
-from sennit.kernels.packing import PackedStack
 from sennit.kernels.triton_rows import WITH_FMA, with_dense_rows
 
 
@@ -37,13 +37,13 @@ class Gemms:
     def new_rows(self, width: int, like: Tensor, **keywords: Any) -> Tensor:
         return like.new_empty(len(self._routes.slots), width, **keywords)
 
-    def column_tiles(self, stack: Tensor | PackedStack, epilogue: str | None, gate: Gate | None) -> int:
+    def column_tiles(self, stack: Tensor | QuantizedStack, epilogue: str | None, gate: Gate | None) -> int:
         return triton.cdiv(stack.shape[2], self._tile.for_matmul(stack, epilogue, gate).columns)
 
     def matmul(
         self,
         source: Tensor | ByToken,
-        stack: Tensor | PackedStack,  # [experts, in, out]
+        stack: Tensor | QuantizedStack,  # [experts, in, out]
         update: Update | None = None,
         bias: Tensor | None = None,
         epilogue: str | None = None,
@@ -57,8 +57,8 @@ class Gemms:
         experts, inner, width = stack.shape
         tile = self._tile.for_matmul(stack, epilogue, gate)
         result = self.new_rows(width if preact is None else preact.shape[1], source)
-        if isinstance(stack, PackedStack):
-            along_inner = stack.packing.transposed
+        if isinstance(stack, QuantizedStack):
+            along_inner = stack.quant_format.transposed
             *weights, quantized = operands_of(stack, tile.depth if along_inner else tile.columns)
             stored = {"FORMAT": quantized, "BLOCKS_ALONG_INNER": along_inner, "STRIDES": None}
         else:
@@ -101,7 +101,8 @@ class Gemms:
             gradient, overwrite = main_grad.claim_all()
             gradient = gradient if gradient.ndim == 3 else gradient[:, None]
             experts, height, width = gradient.shape
-            (lefts, left_layout), (rights, right_layout) = self._operand(left), self._operand(right)
+            (lefts, left_layout) = self._operand(left)
+            (rights, right_layout) = self._operand(right)
             tile = self._tile.for_gradient(height, width, isinstance(left, ByToken) or isinstance(right, ByToken))
             grid = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns), experts
             tensors = lefts, rights, self._routes.slots, self._routes.bounds, gradient

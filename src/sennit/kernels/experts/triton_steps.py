@@ -18,7 +18,8 @@ class TritonSteps(Steps):
     def activate(self, preact: Tensor, routing_weights: Tensor) -> Tensor:
         if (gate := self.activation.gate) is None:
             return super().activate(preact, routing_weights)
-        count, width = len(preact), preact.shape[1] // 2
+        count = len(preact)
+        width = preact.shape[1] // 2
         weighted = preact.new_empty(count, width)
         launch = triton_activation.activate[grid_of(count, width)]
         launch(preact.contiguous(), routing_weights.contiguous(), weighted, count, tuple(gate), width, **tiling(width))

@@ -38,10 +38,13 @@ class RMSNorm(Operation):
 
     def _case(self, device: torch.device, rows: int) -> Callable[[Any, torch.dtype], list[Tensor]]:
         draw = random_values(device, self.dtype)
-        values, weights, grad_output = draw(1, rows, self.width), draw(self.width), draw(1, rows, self.width)
+        values = draw(1, rows, self.width)
+        weights = draw(self.width)
+        grad_output = draw(1, rows, self.width)
 
         def run(implementation: Any, dtype: torch.dtype) -> list[Tensor]:
-            input, weight = as_leaf(values, dtype), as_leaf(weights, dtype, self.trains)
+            input = as_leaf(values, dtype)
+            weight = as_leaf(weights, dtype, self.trains)
             output = implementation(input, weight, self.epsilon, self.offset)
             return [output, *torch.autograd.grad(output, [input, weight][: 1 + self.trains], grad_output.to(dtype))]
 

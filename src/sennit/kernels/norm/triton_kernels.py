@@ -23,7 +23,8 @@ class TritonRMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
         output = input.new_empty(input.shape)
-        count, tile = input.numel() // len(weight), _tiling(len(weight))
+        count = input.numel() // len(weight)
+        tile = _tiling(len(weight))
         grid = (triton.cdiv(count, tile["ROWS"]),)
         _forward[grid](input.contiguous(), weight.contiguous(), output, count, epsilon, offset, **tile)
         ctx.save_for_backward(input, weight)
@@ -32,10 +33,12 @@ class TritonRMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (input, weight), (epsilon, offset) = ctx.saved_tensors, ctx.settings
+        (input, weight) = ctx.saved_tensors
+        (epsilon, offset) = ctx.settings
         if torch.is_grad_enabled():
             return *differentiable_gradients(input, weight, epsilon, offset, grad_output), None, None
-        count, tile = input.numel() // len(weight), _tiling(len(weight))
+        count = input.numel() // len(weight)
+        tile = _tiling(len(weight))
         programs = min(MOST_PROGRAMS, triton.cdiv(count, tile["ROWS"]))
         grad_input = input.new_empty(input.shape)
         sums = input.new_empty(programs, len(weight), dtype=torch.float32) if ctx.needs_input_grad[1] else None

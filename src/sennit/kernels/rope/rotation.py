@@ -15,7 +15,9 @@ Rotate = Callable[[Tensor, Tensor, Tensor, int, bool], Tensor]
 
 
 def reference_rotate(heads: Tensor, cos: Tensor, sin: Tensor, pairs: int, transposed: bool = False) -> Tensor:
-    first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+    first = heads[..., :pairs]
+    second = heads[..., pairs : 2 * pairs]
+    rest = heads[..., 2 * pairs :]
     into_first, into_second = _sines(sin, pairs, transposed)
     sign = 1 if transposed else -1
     turned_first = first * cos[:, None, :, :pairs] + sign * second * into_first
@@ -39,7 +41,8 @@ def rotate_in_few_passes(heads: Tensor, cos: Tensor, sin: Tensor, pairs: int, tr
 
 
 def _sines(sin: Tensor, pairs: int, transposed: bool) -> tuple[Tensor, Tensor]:
-    first, second = sin[:, None, :, :pairs], sin[:, None, :, -pairs:]
+    first = sin[:, None, :, :pairs]
+    second = sin[:, None, :, -pairs:]
     return (second, first) if transposed else (first, second)
 
 

@@ -104,7 +104,8 @@ class Selection:
 
     def _jobs(self) -> list[Job]:
         """Time may run out, so every operation's likeliest candidates come before any operation's others."""
-        likeliest, others = list[Job](), list[Job]()
+        likeliest: list[Job] = []
+        others: list[Job] = []
         for operation, candidates in self.candidates.items():
             firsts = [next((each for each in candidates if each.source == source), None) for source in FIRST_SOURCES]
             likeliest += [(operation, each.name) for each in firsts if each]

@@ -1,63 +1,56 @@
-"""Decides which micro-batches run document by document, and gives each rank its share of their tokens."""
+"""Context parallelism: the ranks of a group share out each row's tokens.
 
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
-from typing import Any
+Most modules treat each token alone, and need nothing. Around attention the ranks trade tokens for heads by all-to-all,
+so that each has whole rows of a few heads, as in DeepSpeed-Ulysses. Cutting the rows, and the attention itself, are
+those of packed rows, in `model/documents/`.
+"""
 
-from sennit.core.world import Group
-from sennit.errors import DataError
-from sennit.model.separation import separates_documents
-from sennit.parallel.context.attention import Switch
-from sennit.parallel.context.documents import Batch, Documents, is_packed, obstacle
-from sennit.parallel.context.plan import ContextPlan
-from sennit.parallel.context.runner import Runner
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sennit.core.collectives import Peers, all_to_all
+from sennit.core.layout import even_share
 
 
+@dataclass(frozen=True)
 class ContextParallel:
-    def __init__(self, plan: ContextPlan, model: Any, group: Group) -> None:
-        self.group, self._plan, self._model = group, plan, model
-        self._switch = Switch(model)
+    """A `RowSharing`."""
 
-    def check(self, inputs: Batch) -> None:
-        """Refuses a batch that would get a wrong result. `inputs` are its parts that the model takes."""
-        if not self._plan.applies or not (self.group.size > 1 or is_packed(inputs)):
-            return
-        reason = self._obstacle(inputs)
-        if reason and self.group.size > 1:
-            raise DataError(f"cp={self.group.size} cannot share out this batch: {reason}. Change that, or use cp=1.")
-        if reason and self._leaks:
-            raise DataError(
-                f"position_ids start again within a row, and the documents would leak into each other: {reason}. "
-                "Give each document a row of its own."
-            )
+    peers: Peers
 
-    def documents_of(self, inputs: Batch, reads_padding: bool) -> Documents | None:
-        """None if the model's own attention serves. `reads_padding` says that the outputs at padding may count."""
-        if not self._plan.applies:
-            return None
-        if self.group.size == 1:
-            ids = inputs.get("input_ids")
-            is_long = not reads_padding and ids is not None and self._plan.takes_over(ids.shape[-1])
-            if not (is_long or is_packed(inputs)) or self._obstacle(inputs):
-                return None
-        return Documents.of(inputs, self.group)
+    def to_whole_rows(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """From [rows, held tokens, all heads, width] to [rows, all tokens, held heads, width], in one all-to-all."""
+        ranks = self.peers.size
+        me = self.peers.index
+        heads = query.shape[2]
+        group = heads // key.shape[2]  # Query heads for each key-value head.
+        leaving = []
+        for rank in range(ranks):
+            theirs = even_share(heads, ranks, rank)
+            key_heads = slice(theirs.start // group, -(-theirs.stop // group)) if theirs else slice(0)
+            leaving.append([query[:, :, theirs.start : theirs.stop], key[:, :, key_heads], value[:, :, key_heads]])
+        sizes = [[part.numel() for part in parts] for parts in leaving]
+        message = torch.cat([part.flatten() for parts in leaving for part in parts])
+        arrived = all_to_all(self.peers, message, list(map(sum, sizes)), [sum(sizes[me])] * ranks)
+        columns = arrived.view(ranks, sum(sizes[me])).split(sizes[me], dim=1)
+        query, key, value = (
+            each.reshape(ranks, *like.shape).transpose(0, 1).flatten(1, 2)
+            for each, like in zip(columns, leaving[me], strict=True)
+        )
+        mine = even_share(heads, ranks, me)
+        if key.shape[2] > 1 and (mine.start % group or mine.stop % group):
+            # The share cuts through a group, so its query heads do not divide evenly among its key heads.
+            owners = torch.arange(mine.start, mine.stop, device=key.device) // group - mine.start // group
+            key = key.index_select(2, owners)
+            value = value.index_select(2, owners)
+        return [query, key, value]
 
-    @property
-    def may_mix_padding(self) -> bool:
-        return bool(self._plan.findings.mixers or self._plan.findings.cannot_pack)
-
-    def running(self, documents: Documents | None) -> AbstractContextManager[None]:
-        return self._runner.running(documents) if documents else nullcontext()
-
-    def _obstacle(self, inputs: Batch) -> str | None:
-        if any(vars(module).get("gradient_checkpointing") for module in self._model.modules()):
-            return "transformers' gradient checkpointing was turned on after parallelize, in place of recompute=True"
-        return obstacle(inputs) or self._plan.findings.cannot_pack
-
-    @cached_property
-    def _runner(self) -> Runner:
-        return Runner(self._model, self._plan.findings.mixers, self._switch)
-
-    @cached_property
-    def _leaks(self) -> bool:
-        return separates_documents(self._plan.skeleton) is False
+    def to_own_tokens(self, output: Tensor, heads: int) -> Tensor:
+        ranks = self.peers.size
+        _, tokens, held_heads, _ = output.shape
+        message = output.unflatten(1, (ranks, tokens // ranks)).permute(1, 3, 0, 2, 4).flatten(0, 1)
+        heads_by_rank = [len(even_share(heads, ranks, rank)) for rank in range(ranks)]
+        arrived = all_to_all(self.peers, message, [held_heads] * ranks, heads_by_rank)  # [heads, rows, tokens, width]
+        return arrived.permute(1, 2, 0, 3).contiguous()

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from sennit.core.groups import Groups
 from sennit.core.region import Region
-from sennit.core.weights import Weight, weights_in
+from sennit.core.weights import Holding, Weight, weights_in
 from sennit.core.world import Group
 from sennit.kernels.dispatch.operation import Dispatch
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.table import KernelTable
-from sennit.model.blueprint import Blueprint
 from sennit.model.dense_experts import has_row_for_each_choice
 from sennit.model.structure import joined
+from sennit.parallel.blueprint import Blueprint
 from sennit.parallel.expert.layer import ShardedExperts, ShardedList, ShardedStacks
 from sennit.parallel.expert.plan import ExpertPlan
 
@@ -97,4 +97,4 @@ def _choices_of(model: nn.Module, path: str) -> int:
 
 
 def _held_elsewhere(like: Weight) -> Weight:
-    return replace(like, slots=[], held=False, region=Region.whole(like.shape), gathered_shape=None)
+    return replace(like, slots=[], holding=Holding.ABSENT, region=Region.whole(like.shape), gathered_shape=None)

@@ -14,39 +14,32 @@ from sennit.core.collectives import gather_from, scatter_to
 from sennit.core.layout import even_lengths
 from sennit.core.randomness import seeded
 from sennit.core.replay import is_replaying, remembered
-from sennit.core.torch_private import children_of, is_in_backward
+from sennit.core.torch_private import children_of
 from sennit.core.world import Group
 from sennit.errors import ModelError
 from sennit.kernels.dispatch.rows import Rows
-from sennit.kernels.experts.main_grad import MainGrad, Postponed
+from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.table import Kernel
-from sennit.model.dense_experts import has_row_for_each_choice, route_dense_experts
+from sennit.model.dense_experts import has_row_for_each_choice
 from sennit.model.patches import Patch, is_patched, replace_forward
 from sennit.model.structure import count_experts, find_experts
 from sennit.moe.experts import ExpertList, run_modules
-from sennit.parallel.expert.dispatch import Dispatcher
+from sennit.parallel.expert.dispatchers import choose_dispatcher
+from sennit.parallel.expert.dispatchers.protocol import RoutedTokens
 from sennit.parallel.expert.placement import Placement
 from sennit.parallel.expert.plan import require_separate_experts
 from sennit.parallel.expert.stacks import Stacked
+from sennit.probe.experts import route_dense_experts
 
 Block = TypeVar("Block", bound=nn.Module)
 ALONE = Group()
-HALVES_FROM_IF_FROZEN = 256
-"""The rows for an expert from each half of the tokens, below which a GPU does not take the halves apart.
-
-Each half reads all weights. With fewer rows than this, reading them takes an H100 longer than multiplying by them.
-"""
-HALVES_FROM_IF_TRAINED = 768
-"""Each half also adds to the fp32 sum of the weights' gradients, which moves four times the bytes.
-
-Where that sum is a pass of its own, no arithmetic hides it, and it takes four times as many rows again to pay.
-"""
 
 
 class ShardedExperts:
     """Takes the place of one experts module's `forward`. The caller cuts the weights to `placement`.
 
-    The ranks of `tensor` hold the same tokens. Each takes a share of them to the experts.
+    It is the `LocalExperts` of its dispatcher. The ranks of `tensor` hold the same tokens, and each takes a share
+    of them to the experts.
     """
 
     def __init__(self, module: Any, group: Group, tensor: Group) -> None:
@@ -78,16 +71,15 @@ class ShardedExperts:
         if is_needed is not None and len(is_needed) == len(index):
             index = index.masked_fill(~is_needed[:, None], self.placement.experts)
         if has_row_for_each_choice(self.module):
-            index, top_k_weights = index.T.reshape(-1, 1), top_k_weights.T
+            index = index.T.reshape(-1, 1)
+            top_k_weights = top_k_weights.T
         weights = top_k_weights if top_k_weights.shape == index.shape else top_k_weights.reshape(index.shape)
         lengths = even_lengths(len(index), self.tensor.size)
         needs_output = self.backward_reads_output or not is_replaying()
         if self.tensor.size > 1:
             hidden, weights, index = (scatter_to(self.tensor, rows, 0) for rows in (hidden, weights, index))
-        if self.group.size == 1:
-            output = self._run_here(hidden, index, weights, None, needs_output)
-        else:
-            output = self._run_everywhere(hidden, index, weights, needs_output)
+        tokens = RoutedTokens(hidden, index, weights, needs_output)
+        output = choose_dispatcher(tokens, self)(tokens, self)
         if not needs_output:
             # Nothing depends on these values. If anything did, NaN would not let it pass unseen.
             return torch.full_like(hidden_states, torch.nan).requires_grad_(output.requires_grad).clone()
@@ -98,59 +90,22 @@ class ShardedExperts:
             output = output.view(hidden_states.shape).clone()
         return output.to(hidden_states.dtype)
 
-    def _run_everywhere(self, hidden: Tensor, index: Tensor, weights: Tensor, needs_output: bool) -> Tensor:
-        """The experts work while the all-to-alls are under way, in one of two manners.
+    @property
+    def rows(self) -> Rows:
+        return self.dispatch_kernel.implementation if self.dispatch_kernel else Rows()
 
-        On a GPU the tokens go in two halves, and one half travels while the other is computed. On a CPU the tokens
-        that stay are not sent: half of the experts take them during the dispatch, and half during the combine.
-        """
-        dispatchers = remembered(lambda: self._plan(hidden, index))
-
-        def run_staying(second_half: bool) -> list[Tensor]:
-            if (slots := dispatchers[0].staying) is None:
-                return []
-            slots = slots.masked_fill((slots >= len(self.held) // 2) != second_half, self.placement.experts)
-            return [self._run_here(hidden, slots, weights, None, needs_output)]
-
-        postponed = Postponed(self._main_grads_to_postpone(hidden))
-        lengths = [dispatcher.itinerary.tokens for dispatcher in dispatchers]
-        parts = zip(hidden.split(lengths), weights.split(lengths), strict=True) if lengths[1:] else [(hidden, weights)]
-        arrivals = [
-            dispatcher.dispatch(*part, meanwhile=postponed.run)
-            for dispatcher, part in zip(dispatchers, parts, strict=True)
-        ]
-        own = run_staying(False)
-        results, returns = [], []
-        for dispatcher, arrival in zip(dispatchers, arrivals, strict=True):
-            arrived, arrived_weights, slots = arrival()
-            results.append(self._run_here(arrived, slots, arrived_weights, dispatcher.routed, needs_output))
-            if arrived.requires_grad and postponed.main_grads:
-                results[-1].register_hook(postponed.begin)
-            # A checkpoint stops its second run at the last tensor that backward needs, and would strand an exchange.
-            if not is_in_backward():
-                returns.append(dispatcher.combine(results[-1]))
-        own += run_staying(True)
-        if not needs_output:
-            return results[0]
-        returns = returns or list(map(Dispatcher.combine, dispatchers, results))
-        outputs = [wait()[0] for wait in returns]
-        output = torch.cat(outputs) if outputs[1:] else outputs[0]
-        return output + (own[0] + own[1]) if own else output
-
-    def _plan(self, hidden: Tensor, index: Tensor) -> list[Dispatcher]:
-        rows = self.dispatch_kernel.implementation if self.dispatch_kernel else Rows()
-        return Dispatcher.plan(index, self.placement, self.group, rows, **self._overlap(hidden))
-
-    def _overlap(self, hidden: Tensor) -> dict[str, Any]:
-        """Keywords for `Dispatcher.plan`."""
-        return {}
-
-    def _main_grads_to_postpone(self, hidden: Tensor) -> list[MainGrad]:
+    @property
+    def main_grads(self) -> list[MainGrad]:
         return []
 
-    def _run_here(
-        self, hidden: Tensor, slots: Tensor, weights: Tensor, routed: int | None, needs_output: bool
-    ) -> Tensor:
+    @property
+    def adds_gradients_in_gemm(self) -> bool:
+        return False
+
+    def can_run_in_parts(self) -> bool:
+        return False
+
+    def run(self, hidden: Tensor, slots: Tensor, weights: Tensor, routed: int | None, needs_output: bool) -> Tensor:
         raise NotImplementedError
 
 
@@ -159,22 +114,18 @@ class ShardedStacks(ShardedExperts):
         super().__init__(module, group, tensor)
         self.stacked = Stacked(module)
 
-    def _overlap(self, hidden: Tensor) -> dict[str, Any]:
-        if not self.stacked.can_run_in_parts():
-            return {}
-        if hidden.is_cpu:
-            return {"keeps_own": True}
-        if not self.stacked.main_grads:
-            return {"halves_from": HALVES_FROM_IF_FROZEN}
-        return {"halves_from": HALVES_FROM_IF_TRAINED * (1 if self.stacked.adds_gradients_in_gemm else 4)}
+    @property
+    def main_grads(self) -> list[MainGrad]:
+        return list(self.stacked.main_grads.values())
 
-    def _main_grads_to_postpone(self, hidden: Tensor) -> list[MainGrad]:
-        # On the CPU an expert's rows would have left the cache by then.
-        return [] if hidden.is_cpu else list(self.stacked.main_grads.values())
+    @property
+    def adds_gradients_in_gemm(self) -> bool:
+        return self.stacked.adds_gradients_in_gemm
 
-    def _run_here(
-        self, hidden: Tensor, slots: Tensor, weights: Tensor, routed: int | None, needs_output: bool
-    ) -> Tensor:
+    def can_run_in_parts(self) -> bool:
+        return self.stacked.can_run_in_parts()
+
+    def run(self, hidden: Tensor, slots: Tensor, weights: Tensor, routed: int | None, needs_output: bool) -> Tensor:
         return self.stacked(hidden, slots, weights, routed, needs_output)
 
 
@@ -184,9 +135,7 @@ class ShardedList(ShardedExperts):
         self.members: list[nn.Module] = list(module) if module.ranks else [module[expert] for expert in self.held]
         self._is_trainable = any(parameter.requires_grad for parameter in module.parameters())
 
-    def _run_here(
-        self, hidden: Tensor, slots: Tensor, weights: Tensor, routed: int | None, needs_output: bool
-    ) -> Tensor:
+    def run(self, hidden: Tensor, slots: Tensor, weights: Tensor, routed: int | None, needs_output: bool) -> Tensor:
         # Dropout here draws other amounts on each rank, and TP ranks must go on from the same generator state.
         with seeded(int(torch.randint(2**31, ())) + self.group.index + self.tensor.index, hidden.device):
             output = run_modules(self.members, hidden, slots.long(), weights)
@@ -216,6 +165,7 @@ def shard_experts(block: Block, group: dist.ProcessGroup | None = None) -> Block
                 delattr(module, name)
             continue
         for name in sharded.stacked.names:
-            whole, (owner, _, last) = module.get_parameter(name), name.rpartition(".")
+            whole = module.get_parameter(name)
+            (owner, _, last) = name.rpartition(".")
             setattr(module.get_submodule(owner), last, nn.Parameter(whole.detach()[sharded.held], whole.requires_grad))
     return block

@@ -42,13 +42,17 @@ class Placement:
 
         Experts only trade places, so each rank keeps its number of them, and one that stays keeps its slot.
         """
-        tokens, totals = np.array(load, dtype=np.int64), np.array(self.by_rank(load), dtype=np.int64)
+        tokens = np.array(load, dtype=np.int64)
+        totals = np.array(self.by_rank(load), dtype=np.int64)
         ranks = np.array([rank for rank, _ in self.homes])
-        best_ranks, best, before = ranks.copy(), totals.max(), totals.max()
+        best_ranks = ranks.copy()
+        best = totals.max()
+        before = totals.max()
         while best > EVEN_ENOUGH * totals.mean() and _swap_from_busiest(tokens, ranks, totals):
             # Of two ranks that are equally busy, relieving one alone gains nothing.
             if totals.max() < best:
-                best_ranks, best = ranks.copy(), totals.max()
+                best_ranks = ranks.copy()
+                best = totals.max()
         if best == before or best > (1 - LEAST_GAIN) * before:
             return self
         held = []
@@ -74,7 +78,8 @@ def _swap_from_busiest(tokens: np.ndarray, ranks: np.ndarray, totals: np.ndarray
         return False
     totals[busiest] -= shifts[place, other]
     totals[ranks[other]] += shifts[place, other]
-    ranks[mine[place]], ranks[other] = ranks[other], busiest
+    ranks[mine[place]] = ranks[other]
+    ranks[other] = busiest
     return True
 
 

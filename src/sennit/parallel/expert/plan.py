@@ -7,19 +7,21 @@ from torch import nn
 
 from sennit.core.groups import Groups
 from sennit.core.layout import even_share
-from sennit.core.weights import Weight, weights_in
+from sennit.core.weights import Holding, Weight, weights_in
 from sennit.core.world import Group
 from sennit.errors import ModelError
-from sennit.model.blueprint import Blueprint
 from sennit.model.structure import find_experts, joined
 from sennit.moe.experts import ExpertList
 from sennit.options import Options
-from sennit.parallel.expert.stacks import Stacked, require_faithful
+from sennit.parallel.blueprint import Blueprint
+from sennit.parallel.expert.stacks import Stacked
+from sennit.probe.experts import kernel_matches_forward
 
 
 class ExpertPlan:
     def __init__(self, blueprint: Blueprint, options: Options) -> None:
-        model, weights = blueprint.model, blueprint.weights
+        model = blueprint.model
+        weights = blueprint.weights
         self.layers: dict[str, Any] = find_experts(model)
         if options.ep > 1 and not self.layers:
             raise ModelError(
@@ -33,8 +35,8 @@ class ExpertPlan:
         self._common: set[str] = set()
         for path, module in self.layers.items():
             if not isinstance(module, ExpertList):
-                require_faithful(module, path)
                 stacked = Stacked(module)
+                _require_kernel_matches(module, path)
                 self._layer_of |= {joined(path, name): path for name in stacked.names}
                 self._common |= {joined(path, name) for name in stacked.common}
                 continue
@@ -58,17 +60,36 @@ class ExpertPlan:
             weight.replicas = Group()
         for weight in (weight for weight in weights if weight.name in self._layer_of):
             path = self._layer_of[weight.name]
-            module, group = self.layers[path], groups.along("ep", self.own_degrees[path])
-            weight.is_expert, weight.replicas = True, groups.along("replica", self.own_degrees[path])
+            module = self.layers[path]
+            group = groups.along("ep", self.own_degrees[path])
+            weight.is_expert = True
+            weight.replicas = groups.along("replica", self.own_degrees[path])
             if not isinstance(module, ExpertList):
                 weight.narrow(0, even_share(weight.shape[0], group.size, group.index))
             elif not module.ranks and group.size > 1:
-                weight.held &= self._expert_of.get(weight.name) in even_share(len(module), group.size, group.index)
+                mine = even_share(len(module), group.size, group.index)
+                if self._expert_of.get(weight.name) not in mine:
+                    weight.holding = Holding.ABSENT
+
+
+def _require_kernel_matches(module: nn.Module, path: str) -> None:
+    if type(module).__module__.startswith(("transformers.", "sennit.")) and "forward" not in vars(module):
+        return
+    verdict = kernel_matches_forward(module, Stacked)
+    advice = "Put the difference in _apply_gate, or use sennit.moe.MoE with your own expert module."
+    if verdict.crashed:
+        verdict.require(f"The forward of {path} cannot be compared with the expert kernel", advice)
+    if not verdict:
+        raise ModelError(
+            f"The forward of {path} does more than its flags describe, so the expert kernel would give another "
+            f"result. {advice}"
+        )
 
 
 def require_separate_experts(model: nn.Module) -> None:
     """Experts that ranks share out see other tokens than the rest of the model, and than each other."""
-    found, modules = find_experts(model), model.named_modules(remove_duplicate=False)
+    found = find_experts(model)
+    modules = model.named_modules(remove_duplicate=False)
     layers = {f"{path}.": module for path, module in modules if module in found.values()}
     for path in found:
         if path.startswith(tuple(layers)):

@@ -23,8 +23,11 @@ class Rebalancer:
         self, experts: ExpertParallel, moments_of: Any, layout: Layout, world: World, every: int | None
     ) -> None:
         """`moments_of(master)` gives the optimizer's tensors that have an element for each of a weight's."""
-        self._layers, self._stacks, self._moments_of = experts.layers, experts.stacks, moments_of
-        self._every, self._device = every if layout.ep > 1 else None, world.device
+        self._layers = experts.layers
+        self._stacks = experts.stacks
+        self._moments_of = moments_of
+        self._every = every if layout.ep > 1 else None
+        self._device = world.device
         # ZeRO cuts a rank's experts over its replicas, so an expert's old and new homes may be in different EP groups.
         self._stage = world.split(list(zip(*layout.groups("pp"), strict=True))) if self._every else Group()
         self._recent: Counts = tuple((0,) * layer.placement.experts for layer in self._layers)
@@ -77,7 +80,9 @@ class Rebalancer:
         layer.placement = placement
 
     def _move(self, weight: Weight, layer: ShardedExperts, placement: Placement) -> None:
-        master, slots, me = weight.master, _stored_slots(weight, layer), self._stage.index
+        master = weight.master
+        slots = _stored_slots(weight, layer)
+        me = self._stage.index
         ends = self._stage.all_gather(torch.tensor([slots.start, slots.stop], device=self._device)).tolist()
         leaving: list[list[int]] = [[] for _ in ends]
         arriving: list[list[int]] = [[] for _ in ends]
@@ -103,7 +108,8 @@ Location = tuple[int, int]
 
 def _transfers(old: Placement, new: Placement, slots: Sequence[range]) -> list[tuple[Location, Location]]:
     """From where to where each stored copy of a moving expert goes. `slots` has what each rank of the stage stores."""
-    ep, transfers = len(old.held), []
+    ep = len(old.held)
+    transfers = []
     for receiver, stored in enumerate(slots):
         replica, rank = divmod(receiver, ep)
         for row, slot in enumerate(stored):
@@ -125,7 +131,8 @@ def _all_to_all_rows(
     """
     sent, received = ([row for rows in by_rank for row in rows] for by_rank in (leaving, arriving))
     columns = [tensor[sent].reshape(len(sent), tensor.shape[1:].numel()).view(torch.uint8) for tensor in tensors]
-    widths, message = [column.shape[1] for column in columns], torch.cat(columns, dim=1).to(device)
+    widths = [column.shape[1] for column in columns]
+    message = torch.cat(columns, dim=1).to(device)
     del columns
     arrived = message.new_empty(len(received), sum(widths))
     dist.all_to_all_single(arrived, message, list(map(len, arriving)), list(map(len, leaving)), group=group.handle)

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 
 from sennit.core.torch_private import tree_leaves
 from sennit.core.world import World
-from sennit.model.blueprint import Blueprint
-from sennit.parallel.pipeline.blocks import Blocks
+from sennit.model.block_calls import BlockCalls
+from sennit.parallel.blueprint import Blueprint
 from sennit.parallel.pipeline.plan import PipelinePlan
-from sennit.parallel.pipeline.probe import Probe, signature
 from sennit.parallel.pipeline.schedule import Scheduler
 from sennit.parallel.pipeline.stage import Seeding, StagePass
-from sennit.parallel.pipeline.trace import Flow, Output
+from sennit.probe.dataflow import Flow, Output
+from sennit.probe.stages import StageProbe, signature
 
 KEPT_SHAPES = 64
 
@@ -23,16 +23,19 @@ class Pass(NamedTuple):
     """What a pipeline needs of one micro-batch."""
 
     inputs: Mapping[str, Any]
-    forward: Callable[..., Any]
-    """Runs the model, and returns what its one argument, `StagePass.finish`, makes of the result."""
+    forward: Callable[[StagePass], Any]
+    """Runs the model as that stage. Returns the message for the next stage or, on the last, the loss."""
     seeding: Seeding
 
 
 class PipelineParallel:
     def __init__(self, plan: PipelinePlan, blueprint: Blueprint, scheduler: Scheduler, world: World) -> None:
-        self.scheduler, self._plan, self._model, self._world = scheduler, plan, blueprint.model, world
-        self._probe = Probe(blueprint.skeleton, world.device, blueprint.dtype)
-        self._blocks = Blocks(blueprint.model, plan.cut.blocks)
+        self.scheduler = scheduler
+        self._plan = plan
+        self._model = blueprint.model
+        self._world = world
+        self._probe = StageProbe(blueprint.skeleton, world.device, blueprint.dtype)
+        self._blocks = BlockCalls(blueprint.model, plan.cut.blocks)
         self._flows: dict[Any, Flow] = {}
         self._outputs: dict[Any, dict[str, Any]] = {}
 
@@ -62,7 +65,7 @@ class PipelineParallel:
             }
             here = StagePass(carried, outputs[place], cut.stages[stage], known, keys[stage], passes[place].seeding)
             with self._blocks.handled_by(here.call_block):
-                result = passes[place].forward(here.finish)
+                result = passes[place].forward(here)
             if here.failure:
                 failures.append(here.failure)
             if here.is_last:
@@ -84,7 +87,8 @@ class PipelineParallel:
         if kind not in self._flows:
             flow = self._probe.trace(inputs, training)
             self._plan.check(flow)
-            self._flows[kind], self._outputs[size] = flow, flow.outputs
+            self._flows[kind] = flow
+            self._outputs[size] = flow.outputs
         outputs = self._outputs.pop(size, None) or self._probe.outputs(inputs, training, self._flows[kind])
         self._outputs[size] = outputs
         if len(self._outputs) > KEPT_SHAPES:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sennit.core.layout import cut_layers
 from sennit.errors import ModelError
 from sennit.options import one_of
-from sennit.parallel.pipeline.trace import END, Dependency, Flow, Output
+from sennit.probe.dataflow import END, Dependency, Flow, Output
 
 
 class Cut:
@@ -63,7 +63,8 @@ class Cut:
 def _nearest_allowed(even: list[range], allowed: list[int]) -> list[range]:
     if len(allowed) < len(even) - 1:
         return even
-    starts, left = [0], list(allowed)
+    starts = [0]
+    left = list(allowed)
     for stage in even[1:]:
         starts.append(min(left, key=lambda start: abs(start - stage.start)))
         left.remove(starts[-1])

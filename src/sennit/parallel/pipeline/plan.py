@@ -1,40 +1,46 @@
 """Cuts a model into stages from a trace of a weightless copy, and says which weights each stage holds."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from sennit.core.groups import Groups
-from sennit.core.weights import Weight, list_weights
+from sennit.core.weights import Holding, Weight, list_weights
 from sennit.core.world import HOST
-from sennit.errors import ModelError, SennitError
-from sennit.model.ghost import example_inputs
+from sennit.errors import ModelError
 from sennit.model.structure import find_experts
 from sennit.options import Options
 from sennit.parallel.pipeline.cut import Cut
-from sennit.parallel.pipeline.probe import Probe
-from sennit.parallel.pipeline.trace import Flow
+from sennit.parallel.pipeline.stage import StagePass
+from sennit.probe.dataflow import Flow
+from sennit.probe.ghost import example_inputs
+from sennit.probe.rule import attempt
+from sennit.probe.stages import StageProbe
 
 
-class Survey:
+class ModelTrace:
     """A trace of the model, which serves any cut."""
 
     def __init__(self, skeleton: nn.Module, example: Mapping[str, Any] | None) -> None:
-        self.skeleton, self.probe = skeleton, Probe(skeleton, HOST, torch.float32)
-        self.inputs, name = example_inputs(skeleton) if example is None else example, type(skeleton).__name__
-        advice = "Pass a small batch that it takes as example=, or use pp=1."
-        with _refusing(f"{name} does not run on {list(self.inputs)}, so its stages cannot be found", advice):
-            self.flow = self.probe.trace(self.inputs, training=True)
+        self.skeleton = skeleton
+        self.probe = StageProbe(skeleton, HOST, torch.float32)
+        self.inputs = example_inputs(skeleton) if example is None else example
+        self.flow = attempt(self.probe.trace, self.inputs, training=True).require(
+            f"{type(skeleton).__name__} does not run on {list(self.inputs)}, so its stages cannot be found",
+            "Pass a small batch that it takes as example=, or use pp=1.",
+        )
 
 
 class PipelinePlan:
     """Made before any collective. Refuses a model that cannot be cut."""
 
-    def __init__(self, survey: Survey, options: Options) -> None:
-        self._survey, skeleton, flow = survey, survey.skeleton, survey.flow
+    def __init__(self, trace: ModelTrace, options: Options) -> None:
+        self._trace = trace
+        skeleton = trace.skeleton
+        flow = trace.flow
         if not flow.outputs:
             name = type(skeleton).__name__
             raise ModelError(f"pp={options.pp}, but {name} runs no list of layers. Keep them in an nn.ModuleList.")
@@ -50,17 +56,19 @@ class PipelinePlan:
     def rehearse(self) -> "PipelinePlan":
         """Refuses a cut where the model's code before a stage needs values that the stage will not have."""
         for mine in self.cut.stages[1:]:
-            with _refusing(f"{self.cut.blocks[mine.start]} cannot start a stage", "Give another cut, or use pp=1."):
-                self._survey.probe.rehearse(self._survey.inputs, self._survey.flow, mine)
+            stage = StagePass(torch.zeros(1), self._trace.flow.outputs, mine, {}, [], lambda _: nullcontext())
+            verdict = self._trace.probe.runs_as_stage(self._trace.inputs, stage.call_block)
+            verdict.require(f"{self.cut.blocks[mine.start]} cannot start a stage", "Give another cut, or use pp=1.")
         return self
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
         """A weight that several stages hold, such as a tied embedding, gets the sum of their gradients."""
         for weight in weights:
             group = groups.among_stages(self.holders[weight.name])
-            weight.held = groups.layout.stage(groups.rank) in self.holders[weight.name]
-            if weight.held:
+            if groups.layout.stage(groups.rank) in self.holders[weight.name]:
                 weight.replicate_over(group, summed=True)
+            else:
+                weight.holding = Holding.ABSENT
 
     def is_in_blocks(self, weight: Weight) -> bool:
         return all(map(self._stages_around, weight.names))
@@ -85,13 +93,3 @@ class PipelinePlan:
         parts = path.split(".")
         parents = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
         return {self.cut.stage_of[parent] for parent in parents if parent in self.cut.stage_of}
-
-
-@contextmanager
-def _refusing(problem: str, advice: str) -> Iterator[None]:
-    try:
-        yield
-    except SennitError:
-        raise
-    except Exception as error:  # The model's own code can raise anything.
-        raise ModelError(f"{problem} ({type(error).__name__}: {error}). {advice}") from error

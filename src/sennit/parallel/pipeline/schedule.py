@@ -29,7 +29,9 @@ StageForward = Callable[[int, int, Sequence[torch.Tensor]], Any]
 
 class Scheduler:
     def __init__(self, name: str, group: Group, device: torch.device, main_grads: Sequence[MainGrad]) -> None:
-        self._name, self._group, self._device = name, group, device
+        self._name = name
+        self._group = group
+        self._device = device
         self._takes_list = name in ("interleaved", "zero-bubble")
         # PyTorch would split a backward by running it twice, and the experts' gradients would be added twice.
         self._postponed = Postponed(main_grads) if name == "zero-bubble" else None
@@ -47,11 +49,14 @@ class Scheduler:
         self, count: int, messages: Sequence[Message], forward: StageForward, on_backward: Callable[[], None] | None
     ) -> None:
         """`messages` has one entry for each stage but the last. `on_backward` runs before each backward, if any."""
-        training, key = on_backward is not None, (count, tuple(messages))
+        training = on_backward is not None
+        key = (count, tuple(messages))
         # A schedule's buffers keep their size, so another size needs another schedule.
         if self._latest.get(training, (None,))[0] != key:
             self._latest[training] = key, self._build(count, messages, training)
-        self._stage_forward, self._on_backward, places = forward, on_backward, torch.arange(count)
+        self._stage_forward = forward
+        self._on_backward = on_backward
+        places = torch.arange(count)
         try:
             self._latest[training][1].step(place=places, target=places, return_outputs=False)
         except RuntimeError as error:

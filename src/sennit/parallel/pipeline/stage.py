@@ -9,8 +9,8 @@ import torch
 
 from sennit.core.torch_private import tree_flatten, tree_leaves, tree_unflatten
 from sennit.errors import ModelError, SennitError
-from sennit.parallel.pipeline.blocks import Leave
-from sennit.parallel.pipeline.trace import Output
+from sennit.model.block_calls import Leave
+from sennit.probe.dataflow import Output
 
 Seeding = Callable[[int], AbstractContextManager[None]]
 
@@ -30,18 +30,17 @@ class StagePass:
     failure: SennitError | None = None
 
     def __post_init__(self) -> None:
-        self.is_last, self._expected = self.mine.stop == len(self.outputs), enumerate(self.outputs)
+        self.is_last = self.mine.stop == len(self.outputs)
+        self._expected = enumerate(self.outputs)
 
-    def finish(self, sums: torch.Tensor, loss_of: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-        """The message for the next stage or, on the last, the loss. `sums` are of this stage's routers."""
-        if not self.is_last:
-            return self.carried + sums, *(self.known[output] for output in self.to_send)
-        try:
-            return loss_of(self.carried + sums)
-        except SennitError as error:
-            # The other stages are waiting for this one, so the error is kept until the schedule has ended.
-            self.failure = error
-            return self.carried.sum() * 0
+    def message(self, balance_sums: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """What goes to the next stage. `balance_sums` include those that were `carried` here."""
+        return balance_sums, *(self.known[output] for output in self.to_send)
+
+    def fail_later(self, error: SennitError) -> torch.Tensor:
+        """The other stages are waiting for this one, so the error is kept until the schedule ends. Returns a loss."""
+        self.failure = error
+        return self.carried.sum() * 0
 
     def call_block(self, path: str, run: Callable[[], Any], _arguments: Any) -> Any:
         place, expected = next(self._expected, (0, None))
@@ -53,9 +52,11 @@ class StagePass:
         # Code between blocks then draws the same numbers on every stage that runs it.
         with self.seeding(place):
             output = run()
-        leaves, is_leaving = tree_leaves(output), place + 1 == self.mine.stop and not self.is_last
+        leaves = tree_leaves(output)
+        is_leaving = place + 1 == self.mine.stop and not self.is_last
         for key in (key for key in self.to_send if key.block == path):
-            tensor, like = leaves[key.place], shapes[key.place]
+            tensor = leaves[key.place]
+            like = shapes[key.place]
             if (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
                 raise ModelError(f"The shape or type of the output of {path} follows its values. Use pp=1.")
             # The model may yet change it in place.

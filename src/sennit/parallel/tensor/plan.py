@@ -12,17 +12,18 @@ from sennit.core.groups import Groups
 from sennit.core.layout import divisors
 from sennit.core.weights import Weight, skeleton_of
 from sennit.errors import LayoutError, ModelError
-from sennit.model.attention import use_portable_attention
-from sennit.model.blueprint import Blueprint
 from sennit.model.structure import find_experts, is_within, joined
 from sennit.options import one_of
-from sennit.parallel.tensor.judge import Judge
+from sennit.parallel.blueprint import Blueprint
+from sennit.parallel.tensor.choice import SplitChooser
 from sennit.parallel.tensor.pairing import Pairing, configured_plan, pair_by_plan, pair_by_structure, pair_by_user_plan
 from sennit.parallel.tensor.proposals import Heads, propose
 from sennit.parallel.tensor.split import ModuleSplit, Partition
-from sennit.parallel.tensor.tables import find_tables, tables_read_directly
-from sennit.parallel.tensor.trial import Mismatch
+from sennit.parallel.tensor.tables import find_tables
 from sennit.parallel.tensor.vocabulary import VocabParallel
+from sennit.probe.ghost import use_portable_attention
+from sennit.probe.rule import Unfit
+from sennit.probe.usage import tables_read_directly
 
 
 @dataclass
@@ -52,7 +53,8 @@ class TensorPlan:
         self.tables = [weights for weights in tables if weights[0] not in self.whole_tables]
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
-        group, by_vocabulary = groups.along("tp"), {weight.name for table in self.tables for weight in table}
+        group = groups.along("tp")
+        by_vocabulary = {weight.name for table in self.tables for weight in table}
         # Experts are shared out over the same ranks in another way.
         for weight in (weight for weight in weights if not weight.is_expert):
             if weight.name in by_vocabulary:
@@ -79,12 +81,12 @@ def plan_splits(model: nn.Module, tp: int, user_plan: Mapping[str, str] | None) 
     use_portable_attention(skeleton)
     pairings = find_pairings(skeleton) if user_plan is None else pair_by_user_plan(skeleton, user_plan)
     with torch.random.fork_rng(devices=[]):
-        judge = Judge(skeleton, pairings, tp, guesses_inputs=user_plan is not None)
-        _check_heads(skeleton, [pairing for pairing in pairings if pairing.root in judge.calls], tp)
+        chooser = SplitChooser(skeleton, pairings, tp, is_users_plan=user_plan is not None)
+        _check_heads(skeleton, [pairing for pairing in pairings if pairing.root in chooser.calls], tp)
         for pairing in pairings:
             try:
-                splits.split[pairing] = judge.decide(pairing)
-            except Mismatch as reason:
+                splits.split[pairing] = chooser.choose(pairing)
+            except Unfit as reason:
                 if user_plan is not None:
                     raise ModelError(
                         f"tp_plan cannot split {', '.join(pairing.linears)} with tp={tp}: {reason}. "

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from sennit.core.weights import own_parameters
-from sennit.model.adapted import AdaptedLinear, factor_names
 from sennit.model.linear import output_dim, widths
+from sennit.model.lora.layers import AdaptedLinear, factor_names
 from sennit.model.structure import joined
 from sennit.parallel.tensor.pairing import Pairing
 from sennit.parallel.tensor.split import ModuleSplit, Partition
@@ -32,7 +32,8 @@ class Heads:
     @classmethod
     def of(cls, model: nn.Module, pairing: Pairing) -> "Heads | None":
         """None if the pairing is not attention."""
-        module, (width, _) = model.get_submodule(pairing.entry), widths(model.get_submodule(pairing.row))
+        module = model.get_submodule(pairing.entry)
+        (width, _) = widths(model.get_submodule(pairing.row))
         head_width = _first(module, HEAD_WIDTHS)
         query = _first(module, HEADS) or (head_width and width // head_width)
         is_mlp = len(pairing.columns) == 1 and widths(model.get_submodule(pairing.columns[0]))[1] == width
@@ -46,16 +47,20 @@ class Heads:
 
 def propose(model: nn.Module, pairing: Pairing, ranks: int) -> Iterator[ModuleSplit]:
     """The cheapest first. Nothing if the widths do not divide."""
-    heads, row = Heads.of(model, pairing), model.get_submodule(pairing.row)
-    width, entry = widths(row)[0], model.get_submodule(pairing.entry)
-    row_name, entry_name = pairing.inside(pairing.row), pairing.inside(pairing.entry)
+    heads = Heads.of(model, pairing)
+    row = model.get_submodule(pairing.row)
+    width = widths(row)[0]
+    entry = model.get_submodule(pairing.entry)
+    row_name = pairing.inside(pairing.row)
+    entry_name = pairing.inside(pairing.entry)
     columns = {pairing.inside(path): model.get_submodule(path) for path in pairing.columns}
     options = [_cuts(name, widths(column)[1], width, heads, ranks) for name, column in columns.items()]
     for chosen in itertools.product(*options) if width % ranks == 0 else ():
         slices = {f"{row_name}.weight": (1 - output_dim(row), Partition(((width, ranks),)))}
         if isinstance(row, AdaptedLinear):
             slices[f"{row_name}.{LORA_A}"] = (1, Partition(((width, ranks),)))
-        selected, gathered = {}, []
+        selected = {}
+        gathered = []
         sizes = {joined(row_name, "nx" if output_dim(row) else "in_features"): width // ranks}
         for (name, column), cut in zip(columns.items(), chosen, strict=True):
             total = widths(column)[1]
@@ -85,7 +90,8 @@ def _cuts(name: str, total: int, row_width: int, heads: Heads | None, ranks: int
         if total == 2 * row_width:
             layouts.insert(0, ((row_width, ranks),) * 2)
     else:
-        pieces, key_width = min(heads.key_value, ranks), row_width // heads.query * heads.key_value
+        pieces = min(heads.key_value, ranks)
+        key_width = row_width // heads.query * heads.key_value
         if KEY_OR_VALUE.fullmatch(name.rpartition(".")[2]):
             layouts = [((total, pieces),)]
         elif total == row_width + 2 * key_width:
@@ -105,7 +111,8 @@ def _norm_over_all_heads(entry: nn.Module, column: str, width: int) -> str | Non
 def _local_attributes(entry: nn.Module, heads: Heads | None, width: int, ranks: int) -> list[dict[str, int]]:
     counts: dict[str, int] = {}
     if heads:
-        query, key_value = heads.query // ranks, max(heads.key_value // ranks, 1)
+        query = heads.query // ranks
+        key_value = max(heads.key_value // ranks, 1)
         for names, value in ((HEADS, query), (KV_HEADS, key_value), (GROUPS, query // key_value)):
             counts |= {name: value for name in names if _first(entry, (name,))}
     totals = {name: width // ranks for name in TOTAL_WIDTHS if _first(entry, (name,)) == width}

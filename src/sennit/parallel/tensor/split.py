@@ -11,8 +11,8 @@ from torch import nn
 
 from sennit.core.collectives import Peers, copy_to, gather_from, reduce_from, scatter_to
 from sennit.core.torch_private import tree_map_only
-from sennit.model.adapted import AdaptedLinear
 from sennit.model.linear import output_dim
+from sennit.model.lora.layers import AdaptedLinear
 from sennit.model.patches import Patch, replace_forward
 
 
@@ -26,7 +26,8 @@ class Partition:
         return any(pieces < ranks for _, pieces in self.segments)
 
     def runs(self, index: int, ranks: int) -> list[range]:
-        runs, start = [], 0
+        runs = []
+        start = 0
         for width, pieces in self.segments:
             first = start + index * pieces // ranks * (width // pieces)
             runs.append(range(first, first + width // pieces))

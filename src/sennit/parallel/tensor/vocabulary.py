@@ -73,7 +73,8 @@ def split_lookups(embedding: nn.Embedding, split: VocabParallel) -> None:
 class _Lookups(TorchFunctionMode):
     def __init__(self, weight: Tensor, split: VocabParallel) -> None:
         super().__init__()
-        self._weight, self._split = weight, split
+        self._weight = weight
+        self._split = split
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.embedding and args[1] is self._weight:

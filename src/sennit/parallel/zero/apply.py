@@ -1,4 +1,9 @@
-"""Allocates a rank's weights. The four ZeRO stages are settings of FSDP."""
+"""Allocates a rank's weights, and says when their gradients are reduced. The four ZeRO stages are settings of FSDP.
+
+FSDP works on units. A unit is a module whose sharded weights are all-gathered before it runs, and whose gradients are
+reduce-scattered after its backward: each layer's experts, each block, and a root for the rest. A weight that has no
+replicas, or that sharding would save nothing on, stays out of FSDP.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +23,7 @@ from sennit.core.torch_private import (
 )
 from sennit.core.weights import Weight, weights_in
 from sennit.core.world import Group, World
-from sennit.parallel.zero.gloo import GatherByBroadcasts, PendingSums, SumByExchange
+from sennit.parallel.zero.cpu.gloo import GlooCollectives
 from sennit.parallel.zero.paging import Pager
 from sennit.parallel.zero.plan import ZeroPlan, master_dtype, stored_shape
 from sennit.parallel.zero.prefetch import Prefetcher
@@ -66,12 +71,18 @@ class Storage:
     ) -> None:
         """Each unit is gathered and reduced as one, over its group. Inner units come first, and the root last."""
         self.stores: dict[Weight, Store] = {}
-        self._plan, self._dtype, self._device, stage = plan, plan.dtype, world.device, plan.stage
+        self._plan = plan
+        self._dtype = plan.dtype
+        self._device = world.device
+        stage = plan.stage
         self.link = HostLink(world.device) if plan.offload else None
         self._units: list[Any] = []
-        self._alone = world.split([[rank] for rank in range(world.size)], True) if stage == 0 < world.size - 1 else None
+        # ZeRO 0 is FSDP that replicates over the ranks, and shards over a group of one.
+        self._alone = None
+        if stage == 0 and world.size > 1:
+            self._alone = world.split([[rank] for rank in range(world.size)], True)
         self._is_summed = self.stays_gathered = False
-        self._pending = PendingSums(one_at_a_time=plan.reduces_every_backward)
+        self._gloo = GlooCollectives(plan.reduces_every_backward) if world.device.type == "cpu" else None
         held = [weight for weight in weights if weight.held]
         waiting = [weight for weight in held if weight.gathered_shape is not None]
         for weight in held:
@@ -119,14 +130,13 @@ class Storage:
         unit.set_force_sum_reduction_for_comms(True)
         reduce_unused_weights_as_zeros(unit, self._plan.reduces_every_backward)
         pass_on_plain_arguments(unit)
-        gather_uncast(unit, [weight.installed for weight in weights if weight.packing])
+        gather_uncast(unit, [weight.installed for weight in weights if weight.quant_format])
         self._units.append(unit)
         self._last_group = group
         stores = [ShardedStore(weight) for weight in weights]
         self.stores |= {store.weight: store for store in stores}
-        if self._device.type == "cpu":
-            unit.set_custom_all_gather(GatherByBroadcasts())
-            unit.set_custom_reduce_scatter(SumByExchange(self._pending, lambda: any(s.has_sum for s in stores)))
+        if self._gloo:
+            self._gloo.serve(unit, has_gradient=lambda: any(store.has_sum for store in stores))
 
         def watch_once(*_: object) -> None:
             for store in stores:
@@ -142,9 +152,14 @@ class Storage:
         handles = [group.handle, self._alone.handle]
         return DeviceMesh.from_group(handles, self._device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
+    def _wait_for_reductions(self) -> None:
+        """On a GPU the streams see to that."""
+        if self._gloo:
+            self._gloo.finish()
+
     def before_backward(self, is_last: bool) -> None:
         """`is_last` is for the last backward before gradients are read."""
-        self._pending.finish()
+        self._wait_for_reductions()
         if self._is_summed:
             self._is_summed = False
             # More is about to be added to gradients that are sums already. Leave each sum on one rank.
@@ -158,7 +173,7 @@ class Storage:
 
     def finish_sums(self) -> None:
         """Completes the gradients that FSDP does not: afterwards each rank's part is the whole batch's."""
-        self._pending.finish()
+        self._wait_for_reductions()
         if self._is_summed:
             return
         self._is_summed = True
@@ -192,7 +207,7 @@ class Storage:
             remove_state_dict_hooks(unit)
 
     def clear_gradients(self) -> None:
-        self._pending.finish()
+        self._wait_for_reductions()
         self._is_summed = False
         for store in self.trainable:
             store.clear()

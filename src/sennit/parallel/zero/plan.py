@@ -7,7 +7,7 @@ import torch
 
 from sennit.core.groups import Groups
 from sennit.core.layout import even_share
-from sennit.core.weights import QUANTIZED_BYTES, Weight
+from sennit.core.weights import QUANTIZED_BYTES, Residence, Weight
 from sennit.core.world import Group
 
 
@@ -36,30 +36,41 @@ class ZeroPlan:
 
     def shard(self, weights: Sequence[Weight], groups: Groups) -> None:
         """Comes last: it shards what PP, EP and TP have left on a rank, over the ranks that hold the same."""
-        for weight in (weight for weight in weights if weight.held):
-            replicas = weight.replicas
-            may_offload = weight.is_parameter and not weight.keep_in_fp32
-            weight.is_paged = may_offload and "weights" in self.offload and weight.name in self.in_blocks
-            weight.is_on_host = may_offload and "optimizer" in self.offload if weight.trainable else weight.is_paged
-            # Paging saves nothing where the master weight is on the device, and is its own working copy.
-            is_master = is_split(weight, self.dtype) or master_dtype(weight, self.dtype) == self.dtype
-            weight.is_paged = weight.is_paged and (weight.is_on_host or not is_master)
-            if not self._needs_fsdp(weight):
-                weight.replicate_over(replicas, summed=True)
-                continue
-            if weight.name.removesuffix(".weight") in self.looked_up:
-                weight.narrow(0, even_share(weight.shape[0], replicas.size, replicas.index))
-                weight.replicas = Group()
-                continue
+        for weight in weights:
+            if weight.held:
+                self._shard(weight)
+
+    def _shard(self, weight: Weight) -> None:
+        replicas = weight.replicas
+        weight.residence = self._residence(weight)
+        if not self._needs_fsdp(weight):
+            weight.replicate_over(replicas, summed=True)
+        elif weight.name.removesuffix(".weight") in self.looked_up:
+            weight.narrow(0, even_share(weight.shape[0], replicas.size, replicas.index))
+            weight.replicas = Group()
+        else:
+            weight.gathered_shape = weight.region.shape
             # FSDP gathers a unit's weights itself, and keeps all their shards in one place.
-            weight.gathered_shape, weight.is_paged = weight.region.shape, False
-            weight.is_on_host = "optimizer" in self.offload
+            weight.residence = Residence.MASTER_ON_HOST if "optimizer" in self.offload else Residence.DEVICE
             if self.stage == 0:
                 weight.replicate_over(replicas)
             else:
                 # As FSDP cuts: full runs of rows first, so that the last ranks may get few or none.
                 rows = -(-weight.region.shape[0] // replicas.size)
                 weight.narrow(0, range(replicas.index * rows, (replicas.index + 1) * rows))
+
+    def _residence(self, weight: Weight) -> Residence:
+        """Of a weight that FSDP does not manage."""
+        if not weight.is_parameter or weight.keep_in_fp32:
+            return Residence.DEVICE
+        may_page = "weights" in self.offload and weight.name in self.in_blocks
+        if not weight.trainable:
+            return Residence.PAGED_FROM_HOST if may_page else Residence.DEVICE
+        if "optimizer" in self.offload:
+            return Residence.PAGED_FROM_HOST if may_page else Residence.MASTER_ON_HOST
+        # Paging saves nothing where the master weight is on the device, and is its own working copy.
+        is_own_copy = is_split(weight, self.dtype) or master_dtype(weight, self.dtype) == self.dtype
+        return Residence.PAGED if may_page and not is_own_copy else Residence.DEVICE
 
     def _needs_fsdp(self, weight: Weight) -> bool:
         # FSDP copies even on one rank, refuses scalars, and below stage 3 saves nothing on a frozen weight.
@@ -73,7 +84,7 @@ class ZeroPlan:
 
 def master_dtype(weight: Weight, dtype: torch.dtype) -> torch.dtype:
     """Master weights are fp32. A frozen weight that came in `dtype`, the type of a pass, gains nothing from that."""
-    if weight.packing:
+    if weight.quant_format:
         return QUANTIZED_BYTES
     if not weight.dtype.is_floating_point:
         return weight.dtype
@@ -83,7 +94,9 @@ def master_dtype(weight: Weight, dtype: torch.dtype) -> torch.dtype:
 
 def stored_shape(weight: Weight, shape: torch.Size) -> torch.Size:
     """Of the tensor that holds a part of this `shape`."""
-    return torch.Size([shape[0], weight.packing.nbytes // QUANTIZED_BYTES.itemsize]) if weight.packing else shape
+    return (
+        torch.Size([shape[0], weight.quant_format.nbytes // QUANTIZED_BYTES.itemsize]) if weight.quant_format else shape
+    )
 
 
 def is_split(weight: Weight, dtype: torch.dtype) -> bool:
@@ -94,7 +107,8 @@ def is_split(weight: Weight, dtype: torch.dtype) -> bool:
 
 def host_bytes(weight: Weight, dtype: torch.dtype) -> int:
     """What offload keeps of it on the host, with AdamW's moments or `LeanAdamW`'s."""
-    size, master = stored_shape(weight, weight.region.shape).numel(), master_dtype(weight, dtype)
+    size = stored_shape(weight, weight.region.shape).numel()
+    master = master_dtype(weight, dtype)
     copy = dtype.itemsize * (weight.is_paged and master != weight.type_in_pass(dtype, master))
     state = weight.trainable * (8 if weight.may_split else 12)
     return size * (master.itemsize + copy + state) * (weight.is_on_host and weight.held)

@@ -37,7 +37,8 @@ class Prefetcher:
 
     def _begin_pass(self, *_: object) -> None:
         # Forget the units that activation checkpointing ran again in the last backward.
-        self._entered, self._left = [], []
+        self._entered = []
+        self._left = []
 
     def _end_pass(self, *_: object) -> None:
         # A gather for a block that was then skipped would be out of date after the next change of the weights.

@@ -1,16 +1,40 @@
-"""The ways in which a rank keeps one weight and its gradient. Master values and gradient sums are fp32."""
+"""The ways in which a rank keeps one weight and its gradient.
 
-from typing import Any, cast
+The optimizer updates a master weight, which is fp32. In a 16-bit pass the model sees a working copy of it. A store
+allocates both, adds up the gradient in fp32, and brings the working copy up to date after each update.
+"""
+
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
 
 from sennit.core.host_link import Copy, HostLink
 from sennit.core.weights import Weight
+from sennit.kernels.dequantize.formats import QuantizedStack
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.lean_adamw.step import SplitMaster
-from sennit.kernels.packing import PackedStack
 from sennit.parallel.zero.plan import is_split, master_dtype, stored_shape
+
+
+class Store(Protocol):
+    """All that the engine may ask of a store. Making one sets `weight.master` and `weight.values`."""
+
+    @property
+    def weight(self) -> Weight: ...
+
+    @property
+    def used(self) -> bool:
+        """Whether a backward has reached the weight. If none has, one process would not step it."""
+
+    def gradient(self) -> torch.Tensor:
+        """The sum so far, like `weight.master` and in fp32. It may be changed in place."""
+
+    def clear(self) -> None:
+        """Forgets the gradient."""
+
+    def refresh(self) -> None:
+        """Makes the model see the master weight's values."""
 
 
 class LocalStore:
@@ -18,10 +42,12 @@ class LocalStore:
 
     def __init__(self, weight: Weight, device: torch.device, dtype: torch.dtype) -> None:
         """`dtype` is the type of a pass."""
-        self.weight, self._used = weight, False
+        self.weight = weight
+        self._used = False
         self.main_grad: MainGrad | None = None
         stored = master_dtype(weight, dtype)
-        self._shape, self._seen = stored_shape(weight, weight.region.shape), weight.type_in_pass(dtype, stored)
+        self._shape = stored_shape(weight, weight.region.shape)
+        self._seen = weight.type_in_pass(dtype, stored)
         self._allocate(device, stored, dtype)
         if weight.trainable:
             weight.installed.register_post_accumulate_grad_hook(self._note_gradient)
@@ -77,13 +103,15 @@ class OffloadedStore(LocalStore):
     """A local weight whose master is in host memory, or whose working copy is paged, or both."""
 
     def __init__(self, weight: Weight, link: HostLink, dtype: torch.dtype) -> None:
-        self._link, self._has_sum = link, False
+        self._link = link
+        self._has_sum = False
         super().__init__(weight, link.device, dtype)
         # It is kept between steps, since the system would have to clear its pages each time.
         self._sum = torch.empty_like(weight.master) if weight.trainable and weight.is_on_host else None
 
     def _allocate(self, device: torch.device, stored: torch.dtype, dtype: torch.dtype) -> None:
-        weight, shape = self.weight, self._shape
+        weight = self.weight
+        shape = self._shape
         # Code outside its block that read a paged weight would get NaN, and so not pass unseen.
         self.placeholder = torch.full((), torch.nan, dtype=self._seen, device=device).expand(shape)
         weight.install(self.placeholder if weight.is_paged else torch.empty(shape, dtype=self._seen, device=device))
@@ -111,7 +139,8 @@ class OffloadedStore(LocalStore):
         if self._sum is None:
             return super().gradient()
         self._link.finish_sums()
-        had_sum, self._has_sum = self._has_sum, True
+        had_sum = self._has_sum
+        self._has_sum = True
         return self._sum if had_sum else self._sum.zero_()
 
     def clear(self) -> None:
@@ -137,7 +166,7 @@ class ShardedStore:
         _set_master(weight, nn.Parameter(cast(Any, weight.installed).detach().to_local(), weight.trainable))
 
     def watch_gathered(self) -> None:
-        """An unused parameter is reduced as zeros. One process gives it no gradient, and the optimizer skips it."""
+        """FSDP reduces an unused parameter's gradient as zeros, so only a hook can tell whether it was used."""
         if self.weight.trainable:
             self.weight.installed.register_post_accumulate_grad_hook(lambda _: setattr(self, "used", True))
 
@@ -159,13 +188,10 @@ class ShardedStore:
         """The next gather reads the shard."""
 
 
-Store = LocalStore | ShardedStore
-
-
 def _like_installed(weight: Weight, tensor: torch.Tensor) -> torch.Tensor:
     return nn.Parameter(tensor, weight.trainable) if weight.is_parameter else tensor
 
 
 def _set_master(weight: Weight, master: torch.Tensor) -> None:
     weight.master = master
-    weight.values = PackedStack(master, weight.packing) if weight.packing else master.detach()
+    weight.values = QuantizedStack(master, weight.quant_format) if weight.quant_format else master.detach()

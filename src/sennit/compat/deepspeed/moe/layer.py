@@ -40,7 +40,8 @@ class TopKGate(nn.Module):
         self.wg = nn.Linear(self.model_dim, self.num_experts, bias=False)
 
     def forward(self, tokens: torch.Tensor, used_token: torch.Tensor | None) -> routing.Gating:
-        tokens, noise = tokens.float(), self.noisy_gate_policy if self.training else None
+        tokens = tokens.float()
+        noise = self.noisy_gate_policy if self.training else None
         if noise == "Jitter":
             tokens = tokens * torch.empty_like(tokens).uniform_(1 - JITTER, 1 + JITTER)
         with torch.autocast(tokens.device.type, enabled=False):
@@ -69,7 +70,8 @@ class Experts(nn.Module):
 class MOELayer(nn.Module):
     def __init__(self, gate: TopKGate, experts: Experts) -> None:
         super().__init__()
-        self.gate, self.experts = gate, experts
+        self.gate = gate
+        self.experts = experts
 
     def forward(self, hidden: torch.Tensor, used_token: torch.Tensor | None = None) -> torch.Tensor:
         tokens = hidden.reshape(-1, hidden.shape[-1])
@@ -107,8 +109,11 @@ class MoE(nn.Module):
             require_count(name, count)
         if num_experts % ep_size:
             raise LayoutError(f"ep_size={ep_size} does not divide the {num_experts} experts. Use one that does.")
-        self.num_experts, self.ep_size, self.num_local_experts = num_experts, ep_size, num_experts // ep_size
-        self.use_residual, self.expert_group_name = use_residual, f"ep_size_{ep_size}"
+        self.num_experts = num_experts
+        self.ep_size = ep_size
+        self.num_local_experts = num_experts // ep_size
+        self.use_residual = use_residual
+        self.expert_group_name = f"ep_size_{ep_size}"
         gate = TopKGate(
             hidden_size,
             num_experts,
@@ -123,7 +128,8 @@ class MoE(nn.Module):
         )
         self.deepspeed_moe = MOELayer(gate, Experts(expert, self.num_local_experts, ep_size))
         if use_residual:
-            self.mlp, self.coefficient = expert, nn.Linear(hidden_size, 2)
+            self.mlp = expert
+            self.coefficient = nn.Linear(hidden_size, 2)
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
         """Connects the layer to the other ranks' experts, for use without `initialize`. Call it on every rank."""
@@ -145,6 +151,7 @@ class MoE(nn.Module):
             )
         output = self.deepspeed_moe(hidden_states, used_token)
         if self.use_residual:
-            dense, mix = self.mlp(hidden_states), self.coefficient(hidden_states).softmax(dim=-1)
+            dense = self.mlp(hidden_states)
+            mix = self.coefficient(hidden_states).softmax(dim=-1)
             output = output * mix[..., :1] + (dense[0] if isinstance(dense, tuple) else dense) * mix[..., 1:]
         return output, self.deepspeed_moe.l_aux, self.deepspeed_moe.exp_counts

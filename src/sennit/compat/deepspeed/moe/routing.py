@@ -39,7 +39,8 @@ def route_top1(
     logits: torch.Tensor, capacity: int | None, used_token: torch.Tensor | None, noise: str | None, at_random: bool
 ) -> Gating:
     require_choice("noisy_gate_policy", noise, NOISE_POLICIES)
-    scores, experts = logits.float().softmax(dim=1), logits.shape[1]
+    scores = logits.float().softmax(dim=1)
+    experts = logits.shape[1]
     best = (_with_gumbel_noise(logits) if noise == "RSample" else scores).argmax(dim=1, keepdim=True)
     weights = scores.gather(1, best)
     if used_token is not None:
@@ -51,7 +52,8 @@ def route_top1(
 
 
 def route_top2(logits: torch.Tensor, capacity: int | None, sample_second: bool) -> Gating:
-    scores, experts = logits.float().softmax(dim=1), logits.shape[1]
+    scores = logits.float().softmax(dim=1)
+    experts = logits.shape[1]
     first = scores.argmax(dim=1, keepdim=True)
     ratings = _with_gumbel_noise(logits) if sample_second else logits.detach()
     choices = best = torch.cat([first, ratings.scatter(1, first, -torch.inf).argmax(dim=1, keepdim=True)], dim=1)
@@ -62,7 +64,8 @@ def route_top2(logits: torch.Tensor, capacity: int | None, sample_second: bool) 
 
 def route_topk(logits: torch.Tensor, k: int, capacity: int | None, drop_policy: str) -> Gating:
     require_choice("drop_policy", drop_policy, ("probs", "position"))
-    scores, experts = logits.float().softmax(dim=1), logits.shape[1]
+    scores = logits.float().softmax(dim=1)
+    experts = logits.shape[1]
     likelihoods, best = scores.detach().topk(k)
     choices = best
     if capacity is not None:

@@ -21,7 +21,8 @@ def split_params_into_different_moe_groups_for_optimizer(
     groups = [param_groups] if isinstance(param_groups, dict) else param_groups
     if not isinstance(groups, list | tuple) or not all(isinstance(group, dict) for group in groups):
         raise OptionError("param_groups must be a dict, or a list of dicts, such as {'params': model.parameters()}.")
-    dense, sparse = [], []
+    dense = []
+    sparse = []
     for group in groups:
         parameters = list(group["params"])
         dense.append(group | {"params": [parameter for parameter in parameters if not is_moe_param(parameter)]})

@@ -1,0 +1,53 @@
+"""What this rank holds of a laid-out model, for the packages that build on the engine: `verification` and `compat`."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from sennit.core.weights import Weight
+from sennit.engine.accumulation import Gradients
+from sennit.engine.step import Step
+from sennit.engine.update import LossScale
+from sennit.files.checkpoint.saver import Saver
+
+
+class RankState:
+    """It is no part of the public interface."""
+
+    def __init__(self, step: Step, saver: Saver) -> None:
+        self._step = step
+        self._storage = step.parallel.storage
+        self._saver = saver
+        self.world = step.world
+        self.weights = step.blueprint.weights
+
+    @property
+    def has_gradients(self) -> bool:
+        return self._step.accumulation.gradients is Gradients.PENDING
+
+    def gradient(self, weight: Weight) -> Tensor:
+        """A collective. A copy of this rank's part: summed over the ranks, unscaled and unclipped."""
+        self._storage.finish_sums()
+        return self._storage.stores[weight].gradient().detach() / self._step.updater.scale.value
+
+    def gradients(self) -> Iterator[tuple[Weight, Tensor]]:
+        """That of each trainable weight of which this rank holds a part."""
+        self._storage.finish_sums()
+        for store in self._storage.trainable:
+            yield store.weight, self.gradient(store.weight)
+
+    def use_loss_scale(self, scale: LossScale) -> None:
+        self._step.updater.scale = scale
+
+    def keep_gathered(self) -> None:
+        """From now on the model shows whole, plain parameters between passes too. For ZeRO stages below 3."""
+        self._storage.keep_gathered()
+
+    def gather(self) -> None:
+        self._storage.gather()
+
+    def save(self, folder: Path, extra: Mapping[str, Any], keep: int | None) -> Path:
+        """Like `Engine.save`, but any pending gradients are left out without an error, as DeepSpeed does it."""
+        return self._saver.save(folder, extra, keep, background=False)

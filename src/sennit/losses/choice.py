@@ -1,0 +1,47 @@
+"""Which loss the arguments of `parallelize` ask for."""
+
+from torch import nn
+
+from sennit.batching.count import CountFunction, LossCounter
+from sennit.batching.images import Images
+from sennit.core.world import World
+from sennit.errors import OptionError
+from sennit.losses.base import Loss
+from sennit.losses.distillation import DistillationLoss, Teacher
+from sennit.losses.own import OwnLoss, SharedRowsLoss
+from sennit.losses.user import LossFunction, OutputLoss, TokenLoss, TokenLossFunction
+from sennit.model import traits
+from sennit.options import Options
+
+
+def choose_loss(
+    model: nn.Module,
+    options: Options,
+    loss_fn: LossFunction | None = None,
+    count_fn: CountFunction | None = None,
+    token_loss_fn: TokenLossFunction | None = None,
+    teacher: Teacher | None = None,
+) -> tuple[Loss, LossCounter]:
+    """The loss, and what counts the number that its sum is divided by."""
+    for name, function in (("loss_fn", loss_fn), ("count_fn", count_fn), ("token_loss_fn", token_loss_fn)):
+        if function is not None and not callable(function):
+            raise OptionError(f"{name}={function!r} cannot be called. Pass a function, or leave it out.")
+    choices = {"loss_fn": loss_fn, "token_loss_fn": token_loss_fn, "teacher": teacher}
+    given = [name for name, choice in choices.items() if choice is not None]
+    if len(given) > 1:
+        raise OptionError(f"{' and '.join(given)} each say what the loss is. Pass one.")
+    if loss_fn is not None and options.cp > 1:
+        raise OptionError(f"loss_fn reads a whole output, and with cp={options.cp} no rank has one. Use token_loss_fn.")
+
+    is_by_token = token_loss_fn is not None or teacher is not None
+    shifts_labels = is_by_token or traits.predicts_next_token(model)
+    counter = LossCounter(Images(model, World.expected_size()), count_fn, shifts_labels)
+    if loss_fn is not None:
+        return OutputLoss(loss_fn, model, options.pp), counter
+    if token_loss_fn is not None:
+        return TokenLoss(token_loss_fn), counter
+    if teacher is not None:
+        return DistillationLoss(teacher), counter
+    if options.cp > 1:
+        return SharedRowsLoss(), counter
+    return OwnLoss(model, counter), counter

@@ -1,0 +1,40 @@
+"""Distillation: the KL divergence from a teacher's predictions.
+
+The teacher runs the student's micro-batches first, as far as its head, and only its hidden states are kept. Both heads
+then run together, a chunk of tokens at a time.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from sennit.batching.agreement import CheckedBatch
+from sennit.batching.micro_batches import RankBatch
+from sennit.losses.base import Loss, LossSums, PassContext, first_output
+from sennit.losses.per_token import Logits, flat_logits, token_losses
+
+
+class Teacher(Protocol):
+    def check(self, checked: CheckedBatch) -> None: ...
+
+    def logits(self, batch: RankBatch) -> Mapping[int, Logits]:
+        """By the micro-batch's number."""
+
+
+@dataclass(frozen=True)
+class DistillationLoss(Loss):
+    teacher: Teacher
+    teacher_logits: Mapping[int, Logits] = field(default_factory=dict)
+
+    def check(self, checked: CheckedBatch) -> None:
+        self.teacher.check(checked)
+        super().check(checked)
+
+    def for_batch(self, batch: RankBatch) -> Loss:
+        return replace(self, teacher_logits=self.teacher.logits(batch))
+
+    def __call__(self, output: Any, context: PassContext) -> LossSums:
+        labels = context.tokens["shift_labels"]
+        logits = flat_logits(first_output(output), labels)
+        divergences = token_losses(logits, labels, self.teacher_logits[context.micro_batch.number])
+        return LossSums(context.sum_over_rows(divergences.sum()))

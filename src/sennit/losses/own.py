@@ -1,0 +1,61 @@
+"""The default: the loss that the model itself defines."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sennit.batching.agreement import CheckedBatch
+from sennit.batching.batch import Batch
+from sennit.batching.count import LossCounter
+from sennit.batching.inputs import LABELS
+from sennit.batching.micro_batches import MicroBatch
+from sennit.errors import DataError, ModelError
+from sennit.losses.base import Loss, LossSums, PassContext, first_output
+from sennit.model import traits
+
+
+class OwnLoss(Loss):
+    """The model returns its mean loss, which the micro-batch's count turns back into a sum."""
+
+    gives_labels = True
+
+    def __init__(self, model: nn.Module, counter: LossCounter) -> None:
+        self._counter = counter
+        is_stock = traits.stock_model(model) is not None
+        self._needs_labels = is_stock and "labels" in inspect.signature(model.forward).parameters
+        self.adds_up_over_rows = bool(traits.predicts_next_token(model))
+
+    def check(self, checked: CheckedBatch) -> None:
+        rows = checked.first_rows
+        if self._needs_labels and rows is not None and "labels" not in rows:
+            raise DataError(f"The batch has no labels, only {list(rows)}. Add them, or pass a loss_fn.")
+
+    def with_targets(self, tokens: Batch, micro_batch: MicroBatch) -> Batch:
+        if self._counter.count(micro_batch.inputs):
+            return tokens
+        # The mean over no labels is NaN, and zero times NaN stays NaN. So the model gets labels that count for nothing.
+        return {key: torch.zeros_like(value) if key in LABELS else value for key, value in tokens.items()}
+
+    def __call__(self, output: Any, context: PassContext) -> LossSums:
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        if isinstance(loss, tuple | list):
+            loss = loss[0]
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise ModelError(
+                "The model returned no loss. Return the mean loss, alone or as `loss` in the output, or pass a loss_fn."
+            )
+        # Counted as the user gave it, in host memory, so that the host does not wait for the device.
+        return LossSums(loss.reshape(()).float() * self._counter.count(context.micro_batch.inputs))
+
+
+class SharedRowsLoss(Loss):
+    """Under `cp` no rank has a whole row for the model's own loss. A trial has shown that it is this cross-entropy."""
+
+    def __call__(self, output: Any, context: PassContext) -> LossSums:
+        logits = first_output(output).float().flatten(0, 1)  # [tokens, vocabulary], lazy
+        labels = context.tokens["shift_labels"].flatten()
+        return LossSums(context.sum_over_rows(F.cross_entropy(logits, labels, reduction="sum")))

@@ -1,0 +1,1 @@
+"""Activation checkpointing, and the offload of what it keeps."""

@@ -1,0 +1,84 @@
+"""Distillation: the model learns a frozen teacher's predictions for the data's tokens."""
+
+import hashlib
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from sennit.core.world import World
+from sennit.data.cache import Target
+from sennit.data.opening import digest
+from sennit.engine import parallelize
+from sennit.errors import ModelError, OptionError
+from sennit.files.adapters import ADAPTER_FILE
+from sennit.files.opening import open_model
+from sennit.model.building.origin import find_origins
+from sennit.model.structure import find_experts
+from sennit.train.model import base_of, context_of, require_trainable
+from sennit.train.objectives.base import Objective
+from sennit.train.settings import Settings
+from sennit.train.target import can_pack, open_tokenizer
+
+SHARED = ("tp", "pp", "cp", "zero", "precision", "order", "kernels", "schedule")
+"""The options in which the teacher's layout is the student's."""
+
+
+class Distill(Objective):
+    own_options = ("teacher",)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if not settings.teacher:
+            raise OptionError("--objective distill and --teacher MODEL go together. Give both, or neither.")
+        self._teacher: Any = None
+
+    def fit_target(self, target: Target) -> Target:
+        self._teacher = _open_teacher(self.settings, target.tokenizer, target.vocabulary)
+        stock = base_of(self._teacher)
+        separates = target.separates_documents and can_pack(stock)
+        context = min(target.context, context_of(stock) or target.context)
+        return replace(target, separates_documents=separates, context=context)
+
+    def identity(self, world: World) -> dict[str, str]:
+        """A digest of all the teacher's weights, since a checkpoint holds none. The ranks share out the files."""
+        stock = base_of(self._teacher)
+        origin, _ = find_origins(stock)[stock]
+        files = {entry.file for entry in origin.opened_from.entries}
+        if stock is not self._teacher:
+            files.add(Path(str(self.settings.teacher), ADAPTER_FILE))
+        with world.together():
+            mine = [digest(file) for file in sorted(files)[world.rank :: world.size]]
+        digests = sorted(itertools.chain(*world.gather_objects(mine)))
+        return {"teacher_weights": hashlib.sha256("".join(digests).encode()).hexdigest()}
+
+    def other_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self._teacher.parameters())
+
+    def loss_keywords(self, model: nn.Module, layout: Mapping[str, Any]) -> dict[str, Any]:
+        options = {name: layout[name] for name in SHARED}
+        options["ep"] = layout["ep"] if find_experts(self._teacher) else 1
+        options["offload"] = ["weights"] if "weights" in layout["offload"] else []
+        return {"teacher": parallelize(self._teacher, None, balance="none", **options)}
+
+
+def _open_teacher(settings: Settings, tokenizer: Any, vocabulary: int) -> Any:
+    """`tokenizer` and `vocabulary` are the student's."""
+    name = str(settings.teacher)
+    trusts = settings.trust_remote_code
+    model = open_model(name, trust_remote_code=trusts, attn_implementation=settings.attn_implementation)
+    require_trainable(stock := base_of(model), name, settings.seq_len)
+    theirs = open_tokenizer(stock.name_or_path, None, trusts, None).get_vocab()
+    for token, number in tokenizer.get_vocab().items():
+        if theirs.get(token) != number:
+            raise ModelError(
+                f"The token {token!r} is {number} for {settings.model}, but {theirs.get(token, 'unknown')} for {name}. "
+                "Choose a teacher with the same tokenizer."
+            )
+    # The tokens are the same, so the two differ at most in spare rows, which no text has.
+    if len(stock.get_input_embeddings().weight) != vocabulary:
+        stock.resize_token_embeddings(vocabulary)
+    return model

@@ -1,0 +1,41 @@
+"""What a run says of itself before its first step."""
+
+from textwrap import indent
+from typing import Any
+
+from sennit.core.layout import Layout
+from sennit.core.world import World
+from sennit.data.mix import Mix
+from sennit.data.summary import marked, rows_of, summary
+from sennit.files.opening import describe_files
+from sennit.model.towers import find_towers
+from sennit.train.model import base_of
+from sennit.train.resume import Position
+from sennit.train.settings import Settings
+
+
+def describe_run(
+    model: Any, corpus: Mix, start: Position, settings: Settings, world: World, keywords: dict[str, Any]
+) -> str:
+    epochs = (start.end or start.steps * settings.batch_size) / corpus.sequences
+    total = sum(parameter.numel() for parameter in model.parameters())
+    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    row = marked(next(rows_of(corpus.parts[0].corpus, corpus.target.tokenizer)), longest_run=300)
+    layout = Layout(world.size, tp=keywords["tp"], pp=keywords["pp"], cp=keywords["cp"])
+    shares = f", cp={layout.cp}" * (layout.cp > 1)
+    notes = "".join(f"       {note}\n" for note in _notes_on(base_of(model)) if note)
+    return (
+        f"Model: {type(model).__name__}, {total:,} parameters, {trainable:,} trainable\n{notes}"
+        f"Data:  {indent(summary(corpus), ' ' * 7).lstrip()}\n"
+        f"A row, with the learned tokens in ⟦ ⟧:\n{indent(row, '    ')}\n"
+        f"Steps: {start.steps:,}, which is {epochs:,.2f} epochs, of {settings.batch} sequences "
+        f"at a rate of {settings.lr:g}\n"
+        f"Ranks: {world.size} on {world.device.type}, in {keywords['precision']}, "
+        f"with dp={layout.dp}, tp={layout.tp}, pp={layout.pp}{shares} and ep={keywords['ep']}"
+    )
+
+
+def _notes_on(stock: Any) -> list[str]:
+    towers = find_towers(stock)
+    frozen = [path for path, tower in towers.items() if not any(each.requires_grad for each in tower.parameters())]
+    return [describe_files(stock), f"Frozen, without --train-vision: {', '.join(frozen)}." if frozen else ""]
