@@ -5,6 +5,8 @@ READY := .venv/.ready
 DEEPSPEED := $(CURDIR)/.venv-deepspeed
 WITH_DEEPSPEED := DS_ACCELERATOR=cpu PYTHONPATH="$(DEEPSPEED)" PATH="$(DEEPSPEED)/bin:$$PATH"
 INTO_DEEPSPEED := $(BIN)/pip install --quiet --disable-pip-version-check --target .venv-deepspeed
+# bitsandbytes too, since peft would otherwise import it in every test of LoRA.
+BITSANDBYTES := .venv-bitsandbytes
 
 # The two ends of the supported versions, each in an environment of its own.
 OLDEST ?= .venv-oldest
@@ -35,8 +37,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint $(BITSANDBYTES)/.ready
 	$(BIN)/pytest -n 2
+
+$(BITSANDBYTES)/.ready: $(READY)
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D) bitsandbytes==0.51.0
+	touch $@
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow

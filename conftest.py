@@ -1,7 +1,8 @@
 """Settings for all tests. It is not in tests/, since pytest would then make packages of that folder's folders."""
 
+import math
 import os
-from collections import Counter
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,12 +31,25 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    seen = Counter()
+    """One in n of a sweep's cases stays quick: a seeded choice that covers the parameters' values."""
+    from cover import most_varied
+
+    sweeps = defaultdict(list)
     for item in items:
-        if sweep := item.get_closest_marker("sweep"):
-            if seen[item.function] % sweep.args[0]:
-                item.add_marker("slow")
-            seen[item.function] += 1
+        if item.get_closest_marker("sweep"):
+            sweeps[item.function].append(item)
+    for function, cases in sweeps.items():
+        count = math.ceil(len(cases) / cases[0].get_closest_marker("sweep").args[0])
+        quick = most_varied(_by_identity([case.callspec.params for case in cases]), count, function.__name__)
+        for place, case in enumerate(cases):
+            if place not in quick:
+                case.add_marker("slow")
+
+
+def _by_identity(cases):
+    """Numbers each parameter's values, since a dict or a list cannot be hashed."""
+    numbers = {}
+    return [{name: numbers.setdefault(id(value), len(numbers)) for name, value in case.items()} for case in cases]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -186,8 +186,8 @@ def test_the_data_command_shows_images(inputs, target, capsys):
     assert "[user]<b><i>\u00d76</b>What?<e>\n[assistant]⟦Red.<e>⟧" in out and "Images: 4." in out
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", if_installed(*FAMILIES))
+@pytest.mark.sweep(2)
 def test_train_gives_the_same_losses_on_two_ranks_and_after_a_resume(inputs, family, tmp_path, capsys):
     model_in(inputs, family)
 

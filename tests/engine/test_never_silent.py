@@ -1,5 +1,6 @@
 """What would give a wrong result in silence is done right, or refused by name."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -194,3 +195,20 @@ def test_a_url_is_no_folder():
     for call in (engine.save, engine.load, engine.export):
         with pytest.raises(sennit.OptionError, match="s3:// URL"):
             call("s3://bucket/run")
+
+
+@pytest.mark.parametrize("way", ["forward_backward", "engine.backward", "loss.backward"])
+def test_no_way_of_making_gradients_lets_a_checkpoint_leave_them_out(tmp_path, way):
+    model, batch = tiny_model("mixtral"), ragged_batch(2, 5)
+    engine = sennit.parallelize(model, reference.sgd(model))
+    engine(**batch)
+    engine.save(tmp_path)
+    if way == "forward_backward":
+        engine.forward_backward(batch)
+    else:
+        (engine.backward if way == "engine.backward" else torch.Tensor.backward)(engine(**batch).loss)
+    with pytest.raises(sennit.OptionError, match="Call update before save"):
+        engine.save(tmp_path)
+    with pytest.raises(sennit.OptionError, match="discarded") if way == "loss.backward" else nullcontext():
+        engine.update()
+    assert engine.save(tmp_path).is_dir()

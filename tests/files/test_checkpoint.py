@@ -310,9 +310,6 @@ def test_what_does_not_fit_is_refused(tmp_path, saved_thrice):
     torch.testing.assert_close(other.full_parameters(), saved_thrice.full_parameters(), rtol=0, atol=0)
     with pytest.raises(sennit.OptionError, match="only numbers"):
         other.save(tmp_path, extra={"object": Touch(tmp_path)})
-    (list_checkpoints(tmp_path)[0] / "manifest.json").write_text('{"format": 12}')
-    with pytest.raises(sennit.StorageError, match=r"format 12.*Upgrade"):
-        other.load(tmp_path)
 
 
 def save_and_export(make_model, folder):

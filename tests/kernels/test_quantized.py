@@ -1,6 +1,8 @@
 """Packed stacks: their values, and training with them."""
 
+import sys
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,6 +24,8 @@ from sennit.kernels.experts import grouped_mm
 from sennit.kernels.experts.grouped import GroupedBackend
 from shipped import write_release
 from stand_in import StandIn
+
+BITSANDBYTES = Path(__file__).parents[2] / ".venv-bitsandbytes"
 
 
 @given(st.sampled_from(["nf4", "int8"]), st.integers(1, 5), st.sampled_from([1, 7, 64, 65, 128, 200]), st.booleans())
@@ -45,7 +49,15 @@ def test_the_fused_kernel_gives_the_references_bits(format, block, dtype):
 
 
 def test_nf4_is_bitsandbytes_format():
-    functional = pytest.importorskip("bitsandbytes.functional")
+    assert BITSANDBYTES.is_dir(), "`make test` installs it."
+    on_ranks(compare_with_bitsandbytes, 1)
+
+
+def compare_with_bitsandbytes():
+    sys.path.append(str(BITSANDBYTES))
+    sys.modules["kernels"] = None  # Otherwise it would fetch a kernel from the Hub.
+    from bitsandbytes import functional
+
     quant_format, values = QuantFormat("nf4", 8, 128), torch.randn(8, 128, generator=torch.Generator().manual_seed(0))
     (codes, scales), (theirs, state) = quant_format.quantize(values), functional.quantize_4bit(values, quant_type="nf4")
     assert codes.flatten().equal(theirs.flatten()) and scales.flatten().equal(state.absmax)

@@ -21,7 +21,7 @@ from sennit.bench.settings import BenchSettings
 from sennit.kernels import table
 from sennit.kernels.selection import child, choice
 from sennit.kernels.selection.trial import Verdict, describe_difference
-from sennit.model import norms
+from sennit.model.speed import norms
 from sennit.train.settings import TrainOptions
 from stand_in import StandIn
 from triton_cases import needs_triton

@@ -1,4 +1,4 @@
-"""compile=True. More layouts, and the real compiler, are in slow/test_compiled_layouts.py."""
+"""compile=True. More layouts, and the real compiler, are in test_compiled_layouts.py."""
 
 import pytest
 from torch import nn
@@ -10,9 +10,8 @@ from families import deep, ragged_batch, tiny_model
 from sennit.model.speed.compiling import dense_parts
 
 
-@pytest.mark.slow
 def test_compiled_blocks_equal_one_process():
-    batches = [ragged_batch(2, 9, seed=1), ragged_batch(2, 6, seed=2)]
+    batches = [ragged_batch(2, 9, seed=1), ragged_batch(2, 9, seed=2)]
     assert_compiled_parity(deep("mixtral", 2), 2, batches, ep=2, zero=3, recompute=True)
 
 

@@ -28,6 +28,11 @@ def test_the_own_model_learns_the_same_alone_and_on_two_ranks():
     )
 
 
+def test_grpo_begins_to_learn():
+    first, *_, last = printed_losses("grpo.py", "--rounds", "21", "--ep", "1", name="reward")
+    assert last > 1.5 * first
+
+
 @pytest.mark.slow
 def test_grpo_raises_the_reward_on_two_ranks():
     first, *_, last = printed_losses("grpo.py", ranks=2, name="reward")

@@ -71,6 +71,18 @@ def forward_assignments(tree):
             yield ast.unparse(node)
 
 
+def catches_everything(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ExceptHandler):
+            caught = [ast.unparse(node.type) if node.type else "Exception"]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("suppress"):
+            caught = list(map(ast.unparse, node.args))
+        else:
+            continue
+        if {"Exception", "BaseException"} & set(caught):
+            yield node.lineno
+
+
 def test_torchs_private_names_stand_in_one_file():
     trees = {path: tree for path, tree in TREES.items() if path not in MAY_BE_PRIVATE}
     found = [f"{path}:{line} {name}" for path, tree in trees.items() for line, name in private_torch_names(tree)]
@@ -83,6 +95,18 @@ def test_only_the_table_of_patches_assigns_a_forward():
     assert found == {"model/patches.py": ["vars(module)['forward']"], "parallel/pipeline/schedule.py": ["self.forward"]}
 
 
+def test_only_the_rule_of_trials_catches_every_error_in_a_model():
+    rooms = ("probe/", "model/", "parallel/", "routing/", "batching/", "losses/", "engine/", "plan/")
+    found = {path for path, tree in TREES.items() if path.startswith(rooms) and any(catches_everything(tree))}
+    # The second turns a config's complaint into our error, and is no trial.
+    assert found == {"probe/rule.py", "model/building/from_config.py"}
+
+
+def test_only_the_engine_reaches_its_step():
+    outside = {path: tree for path, tree in TREES.items() if not path.startswith("engine/")}
+    assert not [path for path, tree in outside.items() if any(name == "_step" for _, name, _ in names_in(tree))]
+
+
 @pytest.mark.parametrize(
     ("rule", "code"),
     [
@@ -91,6 +115,8 @@ def test_only_the_table_of_patches_assigns_a_forward():
         (private_torch_names, "torch._C.anything"),
         (private_torch_names, "module._forward_hooks"),
         (private_torch_names, "getattr(tensor, '_version')"),
+        (catches_everything, "try: run()\nexcept Exception: pass"),
+        (catches_everything, "with suppress(OSError, Exception): run()"),
         (forward_assignments, "module.forward = other"),
         (forward_assignments, "module.__dict__['forward'] = other"),
         (forward_assignments, "setattr(module, 'forward', other)"),

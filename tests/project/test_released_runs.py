@@ -46,39 +46,16 @@ def test_a_run_of_db1f3cf_resumes(tmp_path, monkeypatch, run, arguments):
     assert list((tmp_path / run / "model").glob("*.safetensors"))
 
 
-def test_a_run_of_db1f3cf_keeps_its_place_when_its_labels_have_been_corrected(tmp_path, monkeypatch, caplog, capsys):
-    """`chats` has an answer of weight 0, a weight that is now refused, and a tool call that its template leaves out."""
-    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    command = ["train", "chat-model", "chats.jsonl", "--out", "chats", "--batch", "2", "--seq-len", "64"]
-    command += ["--no-packing", "--cache-dir", "cache"]
-    shutil.copy("chats.jsonl", "other.jsonl")
-    assert main([word.replace("chats.", "other.") for word in command]) == 2
-    assert "had other data" in capsys.readouterr().err
-
-    for steps, is_warned in (("3", True), ("4", False)):
-        caplog.clear()
-        assert main([*command, "--steps", steps]) == 0
-        assert ("have been corrected since" in caplog.text) == is_warned
-    out = capsys.readouterr().out
-    assert "Resuming after step 2." in out and "neither 0 nor 1" in out and "Rows whose tool calls the chat" in out
-    state = torch.load(max(Path("chats/checkpoints").glob("*-step-4/state.pt")))
-    assert state["extra"]["trainer"]["place"] == 8 and column(tmp_path / "chats", "step") == [1, 2, 3, 4]
-
-
 @pytest.mark.parametrize(
     ("run", "flags"),
     [
-        ("chats", "chats.jsonl --epochs 3"),
-        ("chats", "chats.jsonl"),
-        ("pairs", "pairs.jsonl --objective dpo --lora-rank 2 --batch 2 --lr 1e-2 --steps 4"),
+        ("plain-chats", "plain-chats.jsonl --epochs 3"),
+        ("plain-chats", "plain-chats.jsonl"),
+        ("plain-pairs", "plain-pairs.jsonl --objective dpo --lora-rank 2 --batch 2 --lr 1e-2 --steps 4"),
     ],
 )
-def test_a_run_of_87f6b22_resumes_with_its_own_defaults_and_rules(tmp_path, monkeypatch, run, flags):
-    """Each is that commit's `sennit train model FLAGS --save-every 2`, without what followed step 2.
-
-    The chats have a control token's name, a bad row and a cut one. The pairs repeat their prompts.
-    """
+def test_a_run_of_87f6b22_resumes_with_its_own_defaults(tmp_path, monkeypatch, run, flags):
+    """Each is that commit's `sennit train model FLAGS --save-every 2`, without what followed step 2."""
     shutil.copytree(fixture := FIXTURE.with_name("run-87f6b22"), tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     assert main(["train", "model", *flags.split(), "--out", run, "--cache-dir", "cache"]) == 0
@@ -86,3 +63,33 @@ def test_a_run_of_87f6b22_resumes_with_its_own_defaults_and_rules(tmp_path, monk
         expected = column(fixture / f"{run}-unbroken", name)
         assert len(expected) > 3 and column(tmp_path / run, name) == pytest.approx(expected, rel=2e-4), name
     assert {each.dtype for each in weights(tmp_path / run / "model").values()} == {torch.float32}
+    state = torch.load(max(Path(run, "checkpoints").glob("*/state.pt")))
+    assert not {"lenient", "rules"} & state["extra"]["trainer"]["identity"].keys()
+
+
+@pytest.mark.parametrize(
+    ("release", "run", "arguments"),
+    [
+        ("db1f3cf", "chats", "chat-model chats.jsonl --batch 2 --seq-len 64 --no-packing"),
+        ("87f6b22", "chats", "model chats.jsonl"),
+        ("87f6b22", "pairs", "model pairs.jsonl --objective dpo --lora-rank 2"),
+    ],
+)
+def test_a_run_whose_tokens_have_been_corrected_goes_on_only_if_asked(
+    tmp_path, monkeypatch, capsys, release, run, arguments
+):
+    """The chats have answers that are marked as not to be learned, and the pairs repeat their prompts."""
+    shutil.copytree(FIXTURE.with_name(f"run-{release}"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    command = ["train", *arguments.split(), "--out", run, "--steps", "4", "--cache-dir", "cache"]
+    if release == "db1f3cf":
+        assert main(command) == 1 and "has the weight 0.5" in capsys.readouterr().err
+        Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace('"weight": 0.5', '"weight": 1'))
+    stored = Path(run, "metrics.jsonl").read_text()
+    assert main(command) == 2
+    error = " ".join(capsys.readouterr().err.split())
+    assert "had other data" in error and "--allow-changes" in error
+    assert Path(run, "metrics.jsonl").read_text() == stored
+
+    assert main([*command, "--allow-changes"]) == 0
+    assert "Resuming after step 2." in capsys.readouterr().out and column(tmp_path / run, "step") == [1, 2, 3, 4]

@@ -35,7 +35,8 @@ def install(source, environment):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_installed_demo_learns(source, tmp_path):
+def test_the_installed_demo_learns(source, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
     environment = tmp_path / "environment"
     install(source(tmp_path), environment)
 

@@ -1,9 +1,12 @@
 """Grows a real dense model into an MoE model, and trains that."""
 
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from runs import column
@@ -24,10 +27,20 @@ def folder(tmp_path_factory):
     shutil.rmtree(folder)  # It takes gigabytes.
 
 
+class StayInFp64(TorchFunctionMode):
+    """transformers takes norms and the routers' softmax in fp32, even in a model that is fp64."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        args, kwargs = tree_map(lambda each: torch.float64 if each is torch.float32 else each, (args, kwargs or {}))
+        return (torch.Tensor.double if func is torch.Tensor.float else func)(*args, **kwargs)
+
+
 @torch.no_grad()
 def logits(name, dtype):
     ids = AutoTokenizer.from_pretrained(name)(reference_text()[:500], return_tensors="pt").input_ids
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, experts_implementation="eager")(ids).logits.double()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, experts_implementation="eager")
+    with StayInFp64() if dtype == torch.float64 else nullcontext():
+        return model(ids).logits.double()
 
 
 def test_it_starts_as_the_dense_model(folder):
@@ -36,7 +49,7 @@ def test_it_starts_as_the_dense_model(folder):
     in_fp32, in_fp64, rounding = ((a - b).abs().max() for a, b in (*zip(moe, dense, strict=True), dense))
     relative = (moe[0] - dense[0]).norm() / dense[0].norm()
     print(f"fp32: {in_fp32:.1e} at most, {relative:.1e} in norm. fp64: {in_fp64:.1e}. Dense alone: {rounding:.1e}")
-    assert in_fp64 <= 1e-4 and relative <= 1e-4
+    assert in_fp64 <= 1e-8 and relative <= 1e-4
 
 
 def test_its_experts_part_ways_and_it_learns(folder):

@@ -23,10 +23,15 @@ def out(tmp_path):
     shutil.rmtree(tmp_path)  # It takes gigabytes.
 
 
+def heed_ctrl_c():
+    """A shell's background jobs ignore it, and so would a run that they start."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_the_tutorial(out):
     train = [sys.executable, "-m", "sennit", "train", "--config", "examples/granite.toml", "--out", out, "--nproc", "2"]
     with subprocess.Popen(
-        [*train, "--ep", "2"], cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, process_group=0
+        [*train, "--ep", "2"], cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, process_group=0, preexec_fn=heed_ctrl_c
     ) as run:
         for line in run.stdout:
             print(line, end="")

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from sennit.batching.batch import Batch, count_rows, take_rows
 from sennit.batching.images import Images, with_images_joined
+from sennit.core.torch_private import tree_leaves
 from sennit.core.world import Group, World
 from sennit.errors import DataError
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from sennit.core.torch_private import tree_map_only
 from sennit.errors import DataError
 
 Batch = Mapping[str, Any]

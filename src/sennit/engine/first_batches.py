@@ -5,11 +5,11 @@ import math
 from typing import TYPE_CHECKING
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from sennit.batching.agreement import CheckedBatch
 from sennit.batching.batch import Batch, count_rows, pick_runs
 from sennit.batching.micro_batches import MicroBatch, RankBatch
+from sennit.core.torch_private import tree_map_only
 from sennit.errors import OptionError
 from sennit.losses.base import Loss
 from sennit.losses.user import TokenLoss, UserLoss

@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from sennit.batching.agreement import BatchChecker
 from sennit.batching.batch import Batch, count_rows, count_tokens, padding_mask, to_device
@@ -26,6 +25,7 @@ from sennit.batching.inputs import ModelInputs
 from sennit.batching.micro_batches import Batcher, MicroBatch, RankBatch
 from sennit.core.randomness import Randomness
 from sennit.core.stopwatch import Stopwatch
+from sennit.core.torch_private import tree_map_only
 from sennit.engine.accumulation import Accumulation
 from sennit.engine.documents import DocumentMode
 from sennit.engine.first_batches import FirstBatchTrials

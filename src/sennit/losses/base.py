@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from sennit.batching.agreement import CheckedBatch
 from sennit.batching.batch import Batch
 from sennit.batching.micro_batches import MicroBatch, RankBatch
 from sennit.batching.packed import next_labels
 from sennit.core.collectives import reduce_from
+from sennit.core.torch_private import tree_leaves
 from sennit.errors import DataError, ModelError
 from sennit.model.documents.documents import Documents
 from sennit.routing.recorder import Routing

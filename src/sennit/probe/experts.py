@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_map_only
 
 from sennit.core.randomness import seeded
+from sennit.core.torch_private import tree_map_only
 from sennit.core.world import HOST
 from sennit.model.dense_experts import has_row_for_each_choice, is_dense_experts, route_block
 from sennit.model.patches import Patch, replace_forward

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from sennit.batching.batch import IGNORED, Batch, count_rows, take_rows, to_device
 from sennit.batching.images import with_images_joined
 from sennit.batching.micro_batches import MicroBatch
 from sennit.core.randomness import seeded
+from sennit.core.torch_private import tree_map_only
 from sennit.moe.layer import MoE
 from sennit.probe.rule import attempt
 
