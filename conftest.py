@@ -10,6 +10,9 @@ import pytest
 
 from sennit.core.launch import start_server
 
+# Before anything imports the Hub's client. TRL would otherwise report each trainer that a test makes.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
 # The GPU tests run on machines that may have only torch, transformers and pytest.
 with suppress(ImportError):
     from hypothesis import settings

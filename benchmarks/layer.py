@@ -1,4 +1,4 @@
-"""One stock MoE block against the same block after `shard_experts`, and against its matrix products alone.
+"""One stock MoE block against the same block after `shard_experts`, and against its matmuls alone.
 
 Run `python benchmarks/layer.py`. It exits with 1 if a shape misses a target.
 """

@@ -1,7 +1,7 @@
-"""A LoRA step on NF4 experts, beside unpacked ones and beside transformers with bitsandbytes and peft.
+"""A LoRA step on NF4 experts, beside dequantized ones and beside transformers with bitsandbytes and peft.
 
 Run `python benchmarks/quantized.py`, with bitsandbytes installed. It exits with 1 if NF4 takes over 1.3 times as long.
-On a processor that is slow at bf16, which would hide the cost of unpacking, set PRECISION=fp32.
+On a processor that is slow at bf16, which would hide the cost of dequantizing, set PRECISION=fp32.
 """
 
 import gc
@@ -65,7 +65,7 @@ def with_bitsandbytes() -> Callable[[], object]:
 
 
 def race() -> dict[str, tuple[float, int]]:
-    makers = {"Sennit, unpacked": lambda: ours(None), "Sennit, NF4": lambda: ours("nf4")}
+    makers = {"Sennit, dequantized": lambda: ours(None), "Sennit, NF4": lambda: ours("nf4")}
     makers["transformers, bitsandbytes and peft"] = with_bitsandbytes
     __import__("bitsandbytes")
     steps, peaks, seconds = {}, {}, {name: [] for name in makers}

@@ -1,6 +1,5 @@
 """What would give a wrong result in silence is done right, or refused by name."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -207,8 +206,21 @@ def test_no_way_of_making_gradients_lets_a_checkpoint_leave_them_out(tmp_path, w
         engine.forward_backward(batch)
     else:
         (engine.backward if way == "engine.backward" else torch.Tensor.backward)(engine(**batch).loss)
-    with pytest.raises(sennit.OptionError, match="Call update before save"):
+    with pytest.raises(sennit.OptionError, match="discarded" if way == "loss.backward" else "Call update before save"):
         engine.save(tmp_path)
-    with pytest.raises(sennit.OptionError, match="discarded") if way == "loss.backward" else nullcontext():
-        engine.update()
+    engine.update()
     assert engine.save(tmp_path).is_dir()
+
+
+def test_after_a_step_that_fails_half_way_the_model_saves_and_trains_as_if_there_had_been_none(tmp_path):
+    def loss_fn(output, batch):
+        if batch["fails"].any():
+            raise MemoryError
+        return output.logits.square().sum()
+
+    batch, models = ragged_batch(2, 5) | {"fails": torch.tensor([False, False])}, [tiny_model("mixtral") for _ in "ab"]
+    broken, whole = (sennit.parallelize(m, reference.sgd(m), loss_fn=loss_fn, micro_batch=1) for m in models)
+    with pytest.raises(MemoryError):
+        broken.step(batch | {"fails": torch.tensor([False, True])})
+    broken.save(tmp_path)
+    assert broken.step(batch) == whole.step(batch)

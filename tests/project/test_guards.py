@@ -98,8 +98,8 @@ def test_only_the_table_of_patches_assigns_a_forward():
 def test_only_the_rule_of_trials_catches_every_error_in_a_model():
     rooms = ("probe/", "model/", "parallel/", "routing/", "batching/", "losses/", "engine/", "plan/")
     found = {path for path, tree in TREES.items() if path.startswith(rooms) and any(catches_everything(tree))}
-    # The second turns a config's complaint into our error, and is no trial.
-    assert found == {"probe/rule.py", "model/building/from_config.py"}
+    # The others are no trials. One turns a config's complaint into our error, and one cleans up and raises again.
+    assert found == {"probe/rule.py", "model/building/from_config.py", "engine/accumulation.py"}
 
 
 def test_only_the_engine_reaches_its_step():

@@ -34,7 +34,7 @@ def take_rows(batch: Batch, start: int, stop: int) -> Batch:
 
 
 def padding_mask(batch: Batch) -> torch.Tensor | None:
-    """[rows, length], true for real tokens. Quantized rows can have no `attention_mask`, so they give `real_tokens`."""
+    """[rows, length], true for real tokens. Packed rows can have no `attention_mask`, so they give `real_tokens`."""
     mask = batch.get("real_tokens", batch.get("attention_mask"))
     return mask != 0 if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
 

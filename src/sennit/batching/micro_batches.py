@@ -39,6 +39,9 @@ class RankBatch:
     tokens: int
     """Unpadded tokens."""
 
+    def token_share(self, micro_batch: MicroBatch) -> float:
+        return count_tokens(micro_batch.inputs) / (self.tokens or 1)
+
 
 NO_ROWS = RankBatch([], 0, 0)
 

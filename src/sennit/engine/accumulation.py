@@ -1,7 +1,12 @@
 """What has built up since the last update: gradients, and the numbers of the batches that made them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 
+import torch
+
+from sennit.core.world import World
 from sennit.engine.metrics import StepMetrics
 from sennit.engine.report import Report
 from sennit.errors import OptionError
@@ -17,7 +22,8 @@ class Gradients(Enum):
 
 
 class Accumulation:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, world: World) -> None:
+        self._world = world
         self._storage = storage
         self.reset()
 
@@ -35,14 +41,30 @@ class Accumulation:
             return Gradients.PENDING
         return Gradients.STRAY if any(store.used for store in self._storage.trainable) else Gradients.NONE
 
-    def before_backward(self) -> None:
+    @contextmanager
+    def running_backward(self) -> Iterator[None]:
+        """If the first batch since an update fails, its partial gradients go, so that the model can still be saved."""
         self.refuse_stray()
+        is_first = not self._has_run_backward
         self._has_run_backward = True
+        try:
+            yield
+        except BaseException:
+            if is_first:
+                self.discard()
+            raise
 
     def refuse_stray(self) -> None:
-        if self.gradients is Gradients.STRAY:
-            self._storage.clear_gradients()
+        """A collective, unless gradients are pending. A backward may have reached only some ranks' weights."""
+        if self._has_run_backward:
+            return
+        if self._world.control.all_reduce(torch.tensor([int(self.gradients is Gradients.STRAY)])).item():
+            self.discard()
             raise OptionError(
                 "loss.backward() gives gradients of the wrong scale here, so they are discarded. "
                 "Call engine.backward(loss)."
             )
+
+    def discard(self) -> None:
+        self._storage.clear_gradients()
+        self.reset()

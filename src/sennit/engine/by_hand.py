@@ -47,12 +47,12 @@ def forward_by_hand(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def backward_by_hand(step: Step, mean_loss: Tensor) -> None:
-    step.accumulation.before_backward()
-    # Gradients are only ever summed over the ranks, so this is what makes them a mean.
-    share = mean_loss.float() / step.parallel.groups.along("dp").size
-    _metrics(step).losses[0] += share.detach().reshape(())
-    step.parallel.storage.before_backward(is_last=True)
-    (share * step.updater.scale.value).backward()
+    with step.accumulation.running_backward():
+        # Gradients are only ever summed over the ranks, so this is what makes them a mean.
+        share = mean_loss.float() / step.parallel.groups.along("dp").size
+        _metrics(step).losses[0] += share.detach().reshape(())
+        step.parallel.storage.before_backward(is_last=True)
+        (share * step.updater.scale.value).backward()
 
 
 def _metrics(step: Step) -> StepMetrics:

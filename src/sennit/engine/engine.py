@@ -122,7 +122,7 @@ class Engine:
 
     def evaluate(self, batch: Batch, *, local: bool = False) -> Report:
         """The losses in evaluation mode. Gradients, counters and random numbers are left as they are."""
-        rank_batch = self._step.cut(batch, local, self._step.loss)
+        rank_batch = self._step.count_and_cut(batch, local)
         return self._step.run_without_gradients(rank_batch, self._step.loss)
 
     def find_non_finite(self, batch: Batch) -> str:
@@ -197,7 +197,8 @@ class Engine:
         """
         if keep is not None:
             require_count("keep", keep)
-        if self._step.accumulation.gradients is not Gradients.NONE:
+        self._step.accumulation.refuse_stray()
+        if self._step.accumulation.gradients is Gradients.PENDING:
             raise OptionError("A checkpoint holds no gradients, and some are waiting. Call update before save.")
         return self._saver.save(local_path(folder), extra or {}, keep, background)
 
@@ -248,7 +249,9 @@ class Engine:
             )
 
     def _for_each_row(self, batch: Batch, readout: Readout) -> torch.Tensor:
-        rank_batch = self._step.cut(batch, False, readout)
+        checked = self._step.checker.check(batch, local=False)
+        readout.check(checked)
+        rank_batch = self._step.batcher.cut(checked, count=0)
         if not rank_batch.micro_batches:
             raise DataError("The batch has no rows, so there is nothing to predict.")
         self._step.run_without_gradients(rank_batch, readout)

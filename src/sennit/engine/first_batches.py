@@ -12,6 +12,7 @@ from sennit.batching.micro_batches import MicroBatch, RankBatch
 from sennit.core.torch_private import tree_map_only
 from sennit.errors import OptionError
 from sennit.losses.base import Loss
+from sennit.losses.own import OwnLoss
 from sennit.losses.user import TokenLoss, UserLoss
 from sennit.probe.losses import model_loss_adds_up, on_trial, poisoned_aux_loss, token_loss_adds_up, with_first_label
 
@@ -96,7 +97,7 @@ class FirstBatchTrials:
         return all(answers) if answers else None
 
     def _try_model(self, loss: Loss, checked: CheckedBatch) -> bool | None:
-        is_own = not isinstance(loss, UserLoss)
+        is_own = isinstance(loss, OwnLoss)
         if isinstance(loss, UserLoss):
             loss = loss.with_function(on_trial(loss.function))
 

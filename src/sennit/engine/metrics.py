@@ -28,7 +28,7 @@ class StepMetrics:
 
     def add_sums(self, sums: Mapping[str, Any]) -> None:
         for name, value in sums.items():
-            assert self.sums is not None
+            assert self.sums is not None, "A loss that reports sums must set `reports_sums`."
             self.sums[name] = self.sums.get(name, 0) + torch.as_tensor(value).detach().double().reshape(())
 
 

@@ -38,6 +38,7 @@ from sennit.files.checkpoint.base import Base
 from sennit.files.loading import Loader
 from sennit.kernels.lean_adamw.operation import LeanUpdate
 from sennit.kernels.selection.choice import Selection
+from sennit.losses.base import Loss
 from sennit.losses.choice import choose_loss
 from sennit.losses.fused_head import FusedHead
 from sennit.losses.user import LossFunction, TokenLossFunction
@@ -61,7 +62,7 @@ def parallelize(
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None,
     *,
-    loss_fn: LossFunction | None = None,
+    loss_fn: LossFunction | Loss | None = None,
     count_fn: CountFunction | None = None,
     tp_plan: Mapping[str, str] | None = None,
     example: Batch | None = None,
@@ -78,7 +79,7 @@ def parallelize(
     `token_loss_fn(log_probs, micro_batch)` gives a summed loss with no whole logits. With a `teacher`, the loss is the
     KL divergence from its predictions. With no `optimizer`, the model is frozen, to serve as a reference or a teacher.
     """
-    # Plan. Everything that can be refused is refused here, before any collective and before the model is touched.
+    # Plan. Everything that can be refused is refused here, before any collective, and before any weight is cut.
     settings = Options.from_keywords(options)
     is_frozen = optimizer is None
     if is_frozen and isinstance(model, nn.Module):
@@ -89,11 +90,11 @@ def parallelize(
     check_model_and_optimizer(blueprint, optimizer, layout, is_frozen)
     as_teacher = None if teacher is None else _as_teacher(teacher, blueprint, layout)
     loss, counter = choose_loss(blueprint.model, settings, loss_fn, count_fn, token_loss_fn, as_teacher)
-    inputs = ModelInputs(blueprint.model, counter, has_loss_fn=loss_fn is not None)
+    inputs = ModelInputs(blueprint.model, counter, has_loss_fn=loss.reads_output)
     balancing = Balancing(blueprint.model, blueprint.weights, settings)
     check_balance_weight(balancing, settings)
     example = None if example is None else inputs.keywords(example, loss.gives_labels)
-    may_look_up = loss_fn is None and not World.expects_gpus()
+    may_look_up = not loss.reads_output and not World.expects_gpus()
     plans = Plans.of(blueprint, settings, tp_plan, example, layout.ranks, may_look_up)
     loader = Loader(blueprint.model, blueprint.weights, blueprint.adoption.fresh)
     for weight in blueprint.weights:
@@ -149,7 +150,7 @@ def parallelize(
         counter=counter,
         batcher=batcher,
         preparer=preparer,
-        inputs=inputs,
+        model_inputs=inputs,
         documents=documents,
         replay=replay,
         recorder=recorder,
@@ -159,7 +160,7 @@ def parallelize(
         loss=loss,
         balancing=balancing,
         randomness=Randomness(seed, world.device, parallel.groups.along("cp").index),
-        accumulation=Accumulation(parallel.storage),
+        accumulation=Accumulation(parallel.storage, world),
         reducer=MetricsReducer(parallel, balancing.terms, recorder.sizes, rebalancer),
         updater=Updater(blueprint.weights, parallel.storage, optimizer, settings.clip, loss_scale),
         rebalancer=rebalancer,

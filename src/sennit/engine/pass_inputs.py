@@ -17,6 +17,7 @@ from sennit.model.documents.documents import Documents
 from sennit.options import Options
 from sennit.parallel.blueprint import Blueprint
 from sennit.probe.padding import ignores_padding
+from sennit.probe.rope import is_shown_to_follow_length
 
 log = logging.getLogger("sennit")
 
@@ -65,13 +66,16 @@ class PassPreparer:
     @cached_property
     def _may_skip_padding(self) -> bool:
         # With such a RoPE the trial would see the length, and not the padding. Rows keep their length then anyway.
-        if self._blueprint.length_dependent_ropes:
+        if is_shown_to_follow_length(self._blueprint.skeleton):
             return True
         verdict = ignores_padding(self._blueprint.skeleton)
-        if not verdict and not verdict.crashed:
+        name = type(self._blueprint.model).__name__
+        if verdict.crashed:
+            log.warning("All padding is computed, since %s cannot be shown to ignore it: %s.", name, verdict.reason)
+        elif not verdict:
             log.warning(
                 "%s gives a row another result when it is padded on the right, and so it does here. To learn what "
                 "inference needs, pad on the left, or use rows with no padding.",
-                type(self._blueprint.model).__name__,
+                name,
             )
         return bool(verdict)

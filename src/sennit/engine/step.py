@@ -3,8 +3,8 @@
 1. `forward_backward` checks the batch, counts its labels, and cuts this rank's micro-batches from it.
 2. `run_passes` takes each micro-batch through forward and backward: in turn, or by a pipeline's schedule.
 3. `_forward` is one pass. It runs the model's own `forward`, in which the kinds of parallelism have their patches.
-4. `_objective` divides the pass's summed loss by the whole batch's count, and adds the balance terms.
-5. `update` sums the step's numbers over the ranks, clips the gradients and steps the optimizer.
+4. `_total_loss` divides the pass's summed loss by the whole batch's count, and adds the balance terms.
+5. `update` finishes the gradients' sums over the ranks, clips them, and steps the optimizer.
 
 Evaluation, `predict`, `log_probs` and a teacher take the same way, without gradients, each with its own `Loss`.
 """
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from sennit.batching.agreement import BatchChecker
-from sennit.batching.batch import Batch, count_rows, count_tokens, padding_mask, to_device
+from sennit.batching.batch import Batch, count_rows, padding_mask, to_device
 from sennit.batching.count import LossCounter
 from sennit.batching.inputs import ModelInputs
 from sennit.batching.micro_batches import Batcher, MicroBatch, RankBatch
@@ -63,7 +63,7 @@ class BatchState:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Step:
-    """`parallelize` makes the parts."""
+    """Runs all of an engine's steps. `parallelize` makes it, and its parts."""
 
     options: Options
     blueprint: Blueprint
@@ -74,7 +74,7 @@ class Step:
     batcher: Batcher
     preparer: PassPreparer
     # In a pass.
-    inputs: ModelInputs
+    model_inputs: ModelInputs
     documents: DocumentMode
     replay: RouterReplay
     recorder: RoutingRecorder
@@ -102,25 +102,24 @@ class Step:
             raise OptionError("This engine has no optimizer, so it cannot train. Use evaluate, log_probs or predict.")
         check_parameters(self.blueprint.weights)
         with self.stopwatch.timing("sync"):
-            rank_batch = self.cut(batch, local, self.loss)
-        self.accumulation.before_backward()
+            rank_batch = self.count_and_cut(batch, local)
         # Each forward inside is timed for itself, so what is left over is backward.
-        with torch.enable_grad(), self.stopwatch.timing("backward"):
+        with self.accumulation.running_backward(), torch.enable_grad(), self.stopwatch.timing("backward"):
             metrics = self.run_passes(rank_batch, self.loss, self.updater.scale.value)
         self.randomness.rounds += 1
         return metrics
 
-    def cut(self, batch: Batch, local: bool, loss: Loss) -> RankBatch:
+    def count_and_cut(self, batch: Batch, local: bool) -> RankBatch:
         """A collective: the ranks compare their batches, and each takes its micro-batches."""
         checked = self.checker.check(batch, local)
-        loss.check(checked)
-        if isinstance(loss, Readout):
-            return self.batcher.cut(checked, count=0)
+        self.loss.check(checked)
+        # On the first batches this may run the model, to learn how its labels count and whether its rows may be cut.
         self._trials.run(checked)
         return self.batcher.cut(checked, self.counter.count(batch) if count_rows(checked.by_row) else 0)
 
     def run_passes(self, batch: RankBatch, loss: Loss, loss_scale: float | None = None) -> StepMetrics:
         """With a `loss_scale`, each forward is followed by its backward."""
+        # Two things need whole passes beforehand: a teacher's predictions, and a global balance term's counts.
         loss = loss.for_batch(batch)
         global_counts = None
         if self.balancing.is_global and not isinstance(loss, Readout):
@@ -134,10 +133,10 @@ class Step:
             self._run_as_stages(self.parallel.pipeline, micro_batches, state, loss_scale)
             return
         for micro_batch in micro_batches:
-            objective = self._forward(self.preparer.prepare(micro_batch, state.loss), state)
+            total = self._forward(self.preparer.prepare(micro_batch, state.loss), state)
             if loss_scale is not None:
                 self.parallel.storage.before_backward(is_last=micro_batch is micro_batches[-1])
-                (objective * loss_scale).backward()
+                (total * loss_scale).backward()
 
     def _run_as_stages(
         self, pipeline: PipelineParallel, micro_batches: list[MicroBatch], state: BatchState, loss_scale: float | None
@@ -148,7 +147,7 @@ class Step:
         passes = []
         for micro_batch in micro_batches + fillers:
             inputs = self.preparer.prepare(micro_batch, state.loss)
-            keywords = self.inputs.keywords(inputs.tokens, state.loss.gives_labels)
+            keywords = self.model_inputs.keywords(inputs.tokens, state.loss.gives_labels)
             seeding = partial(self.randomness.of, micro_batch.number)
             passes.append(Pass(keywords, partial(self._forward, inputs, state), seeding))
         pipeline.run(passes, self.balancing.width, loss_scale, self.parallel.storage.before_backward)
@@ -164,7 +163,7 @@ class Step:
         tokens = to_device(dict(inputs.tokens), self.device)
         routing = Routing.before_pass(padding_mask(tokens), self.parallel.groups.along("cp"))
         context = PassContext(inputs.micro_batch, tokens, inputs.documents, routing, self.device)
-        keywords = self.to_model(self.inputs.keywords(tokens, state.loss.gives_labels))
+        keywords = self.to_model(self.model_inputs.keywords(tokens, state.loss.gives_labels))
 
         with ExitStack() as during:
             if not state.loss.reads_output:
@@ -183,48 +182,53 @@ class Step:
             state.global_counts.after_forward(routing, inputs.micro_batch.is_filler)
         balance_sums = self.balancing.sums(routing, self.device)
         if stage is None:
-            return self._objective(output, balance_sums, context, state)
+            return self._total_loss(output, balance_sums, context, state)
 
         balance_sums = stage.carried + balance_sums
         if not stage.is_last:
             return stage.message(balance_sums)
         try:
-            return self._objective(output, balance_sums, context, state)
+            return self._total_loss(output, balance_sums, context, state)
         except SennitError as error:
             return stage.fail_later(error)
 
     def call_model(self, args: Any, kwargs: Any, routing: Routing) -> Any:
-        """The model's own `forward`. What its routers do goes into `routing`. A hand-written loop comes here too."""
+        """The model's own `forward`. What its routers do goes into `routing`. A hand-written loop comes here too.
+
+        The parallelism happens inside. FSDP's hooks gather each block (`parallel/zero/apply.py`), the experts are
+        dispatched to (`parallel/expert/layer.py`), and split layers all-reduce (`parallel/tensor/split.py`). In a
+        pipeline only this stage's blocks run (`parallel/pipeline/stage.py`), and before the last the result is None.
+        """
         # Where weights stay gathered, one rank may evaluate by itself.
         may_be_alone = self.parallel.storage.stays_gathered and not (torch.is_grad_enabled() and self.model.training)
         in_step = self.block_order.of_a_pass() if self.block_order and not may_be_alone else nullcontext()
         with self.recorder.recording(routing), in_step:
             return self.model(*args, **kwargs)
 
-    def _objective(self, output: Any, balance_sums: Tensor, context: PassContext, state: BatchState) -> Tensor:
+    def _total_loss(self, output: Any, balance_sums: Tensor, context: PassContext, state: BatchState) -> Tensor:
         """This micro-batch's part of the whole batch's objective. After this, gradients are only ever summed."""
         micro_batch = context.micro_batch
-        weight = 0 if micro_batch.is_filler else 1
+        is_real = not micro_batch.is_filler
         summed_loss, reported = state.loss(output, context)
-        objective = summed_loss * (weight / (state.batch.count or 1))
-        state.metrics.losses[0] += objective.detach()
-        if weight:
+        total = summed_loss * (is_real / (state.batch.count or 1))
+        state.metrics.losses[0] += total.detach()
+        if is_real:
             state.metrics.add_sums(reported)
         if not self.balancing.terms:
-            return objective
+            return total
 
-        token_share = count_tokens(micro_batch.inputs) / (state.batch.tokens or 1)
-        values = self.balancing.values(balance_sums, token_share, weight)
+        values = self.balancing.values(balance_sums, state.batch.token_share(micro_batch), is_real)
         for place, (term, value) in enumerate(zip(self.balancing.terms, values, strict=True), start=1):
             state.metrics.losses[place] += value.detach()
-            objective = objective + term.weight * value
-        return objective
+            total = total + term.weight * value
+        return total
 
     def update(self, *unreported: StepMetrics) -> Report:
         """`unreported` are of batches whose numbers have not been all-reduced yet. They travel with the norm."""
         self.accumulation.refuse_stray()
         by_hand = [self.accumulation.by_hand] if self.accumulation.by_hand else []
         with self.stopwatch.timing("sync"):
+            self.parallel.storage.finish_sums()
             mine = self.updater.gradient_stats(self.device)
             reports, gradient_stats = self.reducer.all_reduce([*unreported, *by_hand], mine)
         report = reduce(merge, reports, self.accumulation.report)

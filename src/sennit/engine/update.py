@@ -60,7 +60,6 @@ class Updater:
 
     def gradient_stats(self, device: torch.device) -> torch.Tensor:
         """This rank's share of the squared norm, then which weights it has a gradient for. Sum it over all ranks."""
-        self._storage.finish_sums()
         used = [store is not None and store.used for store in self._stores]
         stats = torch.tensor([0, *used], dtype=torch.float64).to(device, non_blocking=True)
         owned = [store.gradient() for store in self._storage.trainable if store.weight.owned]

@@ -60,7 +60,7 @@ class Loss(ABC):
     """Whether the user sees the model's output. All of it is then computed, for the padding too."""
     reads_router_logits = False
     reports_sums = False
-    adds_up_over_rows = True
+    adds_up_over_rows = False
     """Whether the loss of several rows is known to be the sum of their losses. If not, a trial has to show it."""
 
     def check(self, checked: CheckedBatch) -> None:

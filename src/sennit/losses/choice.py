@@ -17,12 +17,12 @@ from sennit.options import Options
 def choose_loss(
     model: nn.Module,
     options: Options,
-    loss_fn: LossFunction | None = None,
+    loss_fn: LossFunction | Loss | None = None,
     count_fn: CountFunction | None = None,
     token_loss_fn: TokenLossFunction | None = None,
     teacher: Teacher | None = None,
 ) -> tuple[Loss, LossCounter]:
-    """The loss, and what counts the number that its sum is divided by."""
+    """The loss, and what counts the number that its sum is divided by. A `Loss` may stand in for `loss_fn`."""
     for name, function in (("loss_fn", loss_fn), ("count_fn", count_fn), ("token_loss_fn", token_loss_fn)):
         if function is not None and not callable(function):
             raise OptionError(f"{name}={function!r} cannot be called. Pass a function, or leave it out.")
@@ -30,14 +30,16 @@ def choose_loss(
     given = [name for name, choice in choices.items() if choice is not None]
     if len(given) > 1:
         raise OptionError(f"{' and '.join(given)} each say what the loss is. Pass one.")
-    if loss_fn is not None and options.cp > 1:
+    if loss_fn is not None and not isinstance(loss_fn, Loss):
+        loss_fn = OutputLoss(loss_fn, model, options.pp)
+    if loss_fn is not None and loss_fn.reads_output and options.cp > 1:
         raise OptionError(f"loss_fn reads a whole output, and with cp={options.cp} no rank has one. Use token_loss_fn.")
 
     is_by_token = token_loss_fn is not None or teacher is not None
     shifts_labels = is_by_token or traits.predicts_next_token(model)
     counter = LossCounter(Images(model, World.expected_size()), count_fn, shifts_labels)
     if loss_fn is not None:
-        return OutputLoss(loss_fn, model, options.pp), counter
+        return loss_fn, counter
     if token_loss_fn is not None:
         return TokenLoss(token_loss_fn), counter
     if teacher is not None:

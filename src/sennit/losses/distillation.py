@@ -23,6 +23,8 @@ class Teacher(Protocol):
 
 @dataclass(frozen=True)
 class DistillationLoss(Loss):
+    adds_up_over_rows = True
+
     teacher: Teacher
     teacher_logits: Mapping[int, Logits] = field(default_factory=dict)
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from sennit.kernels.cross_entropy.operation import CrossEntropy
 from sennit.losses.lazy_logits import lazy_logits
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 from sennit.parallel.apply import Parallel
 from sennit.parallel.blueprint import Blueprint
 from sennit.parallel.tensor.vocabulary import VocabParallel
@@ -28,7 +27,7 @@ class FusedHead:
             columns = -(-split.total // split.group.size)
             operation = CrossEntropy(blueprint.dtype, columns, getattr(head, "bias", None) is not None)
             split = replace(split, kernel=parallel.kernels.kernel_for(operation))
-            wrap_forward(head, Patch.LAZY_LOGITS, partial(partial, self._run, head, split))
+            around_forward(head, Patch.LAZY_LOGITS, self._run, head, split)
 
     @contextmanager
     def lazy(self, most_labels: int | None) -> Iterator[None]:

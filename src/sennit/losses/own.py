@@ -25,6 +25,8 @@ class OwnLoss(Loss):
 
     def __init__(self, model: nn.Module, counter: LossCounter) -> None:
         self._counter = counter
+        self._counts: dict[int, float] = {}
+        """By the micro-batch's number. Each is taken before its pass, and where the user put it, to spare a wait."""
         is_stock = traits.stock_model(model) is not None
         self._needs_labels = is_stock and "labels" in inspect.signature(model.forward).parameters
         self.adds_up_over_rows = bool(traits.predicts_next_token(model))
@@ -35,7 +37,8 @@ class OwnLoss(Loss):
             raise DataError(f"The batch has no labels, only {list(rows)}. Add them, or pass a loss_fn.")
 
     def with_targets(self, tokens: Batch, micro_batch: MicroBatch) -> Batch:
-        if self._counter.count(micro_batch.inputs):
+        self._counts[micro_batch.number] = self._counter.count(micro_batch.inputs)
+        if self._counts[micro_batch.number]:
             return tokens
         # The mean over no labels is NaN, and zero times NaN stays NaN. So the model gets labels that count for nothing.
         return {key: torch.zeros_like(value) if key in LABELS else value for key, value in tokens.items()}
@@ -48,12 +51,13 @@ class OwnLoss(Loss):
             raise ModelError(
                 "The model returned no loss. Return the mean loss, alone or as `loss` in the output, or pass a loss_fn."
             )
-        # Counted as the user gave it, in host memory, so that the host does not wait for the device.
-        return LossSums(loss.reshape(()).float() * self._counter.count(context.micro_batch.inputs))
+        return LossSums(loss.reshape(()).float() * self._counts[context.micro_batch.number])
 
 
 class SharedRowsLoss(Loss):
     """Under `cp` no rank has a whole row for the model's own loss. A trial has shown that it is this cross-entropy."""
+
+    adds_up_over_rows = True
 
     def __call__(self, output: Any, context: PassContext) -> LossSums:
         logits = first_output(output).float().flatten(0, 1)  # [tokens, vocabulary], lazy

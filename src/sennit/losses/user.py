@@ -21,8 +21,6 @@ TokenLossFunction = Callable[[Tensor, Batch], Any]
 
 
 class UserLoss(Loss):
-    adds_up_over_rows = False
-
     def __init__(self, function: Callable[[Any, Batch], Any]) -> None:
         self.function = function
 

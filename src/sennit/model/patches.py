@@ -40,6 +40,11 @@ def wrap_forward(module: nn.Module, patch: Patch, wrap: Callable[[Forward], Forw
     _compose(module)
 
 
+def around_forward(module: nn.Module, patch: Patch, run: Callable[..., Any], *first: Any) -> None:
+    """A call of the module becomes `run(*first, inner_forward, *args, **kwargs)`."""
+    wrap_forward(module, patch, partial(partial, run, *first))
+
+
 def replace_forward(module: nn.Module, patch: Patch, forward: Forward) -> None:
     wrap_forward(module, patch, partial(_instead, forward))
 

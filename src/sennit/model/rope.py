@@ -1,17 +1,16 @@
 """Keeps RoPE with dynamic scaling from carrying anything over from one pass to the next."""
 
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from sennit.core.weights import own_buffers
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 
 
 def forget_earlier_passes(rope: nn.Module) -> None:
     """Dynamic scaling keeps the longest length that it has met, and each rank meets other rows."""
-    wrap_forward(rope, Patch.KERNEL, partial(partial, _afresh, {}, rope))
+    around_forward(rope, Patch.KERNEL, _afresh, {}, rope)
 
 
 def _afresh(first: dict[str, Any], rope: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,5 @@
 """Carries the plans out on this rank: patches the model's modules, and allocates its share of the weights."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from sennit.core.world import World
 from sennit.kernels.table import KernelTable
 from sennit.model import traits
 from sennit.model.documents.documents import WHOLE_ROWS
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 from sennit.model.towers import modules_in_towers
 from sennit.options import Options
 from sennit.parallel.blueprint import Blueprint
@@ -39,7 +38,7 @@ class Parallel:
         self.groups = Groups(Layout.of(world.size, options), world.rank, world)
         plans.shard(blueprint.weights, self.groups)
         self.kernels = KernelTable()
-        self.experts = ExpertParallel(plans.experts, blueprint, self.groups, self.kernels)
+        self.experts = ExpertParallel(plans.experts, blueprint, self.groups, self.kernels, world.device)
         self.context = ContextParallel(self.groups.along("cp")) if options.cp > 1 else WHOLE_ROWS
         self.tensor = TensorParallel(plans.tensor, blueprint, self.groups, world)
         _install_placeholders(plans, blueprint, world.device)
@@ -105,4 +104,4 @@ def _backward_as_with_images(model: nn.Module, weights: list[Weight]) -> None:
 
     for embedding in set(find_ends(model, "get_input_embeddings")) - in_towers:
         if learning.isdisjoint(embedding.modules()):
-            wrap_forward(embedding, Patch.CALLER, lambda own_forward: partial(forward, own_forward))
+            around_forward(embedding, Patch.CALLER, forward)

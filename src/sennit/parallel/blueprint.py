@@ -46,7 +46,7 @@ class Blueprint:
         self.skeleton = skeleton_of(self.model)
         """The unmodified model, without values."""
         self.documents = DocumentTrials(self.skeleton)
-        self.length_dependent_ropes = length_dependent_ropes(self.model)
+        self.length_dependent_ropes = list(length_dependent_ropes(self.model))
 
     def _require_blocks_and_experts(self, options: Options) -> None:
         works_by_block = {

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from sennit.model.block_calls import BlockCalls
 from sennit.model.documents.documents import Documents
 from sennit.model.documents.mixers import Mixer
 from sennit.model.documents.runner import DocumentRunner
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 from sennit.model.structure import find_experts, is_within
 from sennit.probe.ghost import PORTABLE, SkipMatmuls, example_inputs, ghost_of, use_portable_attention
 from sennit.probe.norms import find_plain_norms
@@ -62,7 +61,7 @@ def measure(
     ghost = ghost_of(model, HOST, dtype).train()
     use_portable_attention(ghost)
     for path, *_ in find_plain_norms(model) if device == "cuda" else ():
-        wrap_forward(ghost.get_submodule(path), Patch.KERNEL, partial(partial, _fused_norm))
+        around_forward(ghost.get_submodule(path), Patch.KERNEL, _fused_norm)
     config = model.config.get_text_config()
     chunk = getattr(config, "chunk_size", None) or getattr(config, "mamba_chunk_size", None) or SHORT
     lengths = min(chunk, max(1, length // 3)) * np.arange(1, 4)

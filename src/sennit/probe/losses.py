@@ -113,7 +113,7 @@ def model_loss_adds_up(loss_of: LossOf, sample: Batch, together: int, dtype: tor
 
 
 def _adds_up(together: float, again: float, apart: list[float], rounding: float) -> bool | None:
-    if math.isnan(together + sum(apart)):
+    if math.isnan(together + again + sum(apart)):
         return False
     if together != again:
         return True  # A random loss has no one result that a cut could change.

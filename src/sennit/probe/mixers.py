@@ -6,7 +6,6 @@ tail another result the second time mixes tokens itself.
 
 from collections.abc import Iterator
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from sennit.core.torch_private import tree_leaves, tree_map_only
 from sennit.model.documents.attention import AttentionSwitch, LazyMask
 from sennit.model.documents.documents import Documents
 from sennit.model.documents.mixers import FORMULAS, Kind, Mixer, find_parts, learn
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 from sennit.model.structure import find_blocks
 from sennit.model.traits import training_keywords
 from sennit.probe.rope import length_dependent_ropes
@@ -60,7 +59,7 @@ class _Search:
         for path, kind, module in find_parts(twin):
             if not ropes.isdisjoint(module.modules()):
                 self.mixers[kind] = Mixer(kind.attribute or kind.name)
-            wrap_forward(module, Patch.CALLER, partial(partial, self._run_part, path, kind, module))
+            around_forward(module, Patch.CALLER, self._run_part, path, kind, module)
             for child in module.children():
                 child.register_forward_pre_hook(lambda child, _: _noticed.get().add(f"ran {id(child)}"))
         paths = {module: path for path, module in twin.named_modules()}

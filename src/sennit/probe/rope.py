@@ -14,24 +14,28 @@ from sennit.kernels.rope.operation import Rope
 from sennit.kernels.rope.rotation import reference_rotate
 from sennit.model.speed.rope import rope_function
 from sennit.model.towers import modules_in_towers
-from sennit.probe.rule import Unfit, trial
+from sennit.probe.rule import Unfit, Verdict, trial
 
 FAR = 2**24
 """A position past any model's threshold."""
 
 
-def length_dependent_ropes(model: nn.Module) -> list[nn.Module]:
+def length_dependent_ropes(model: nn.Module) -> dict[nn.Module, Verdict[None]]:
     """The RoPE modules whose frequencies may follow the longest row of a pass (longrope), or of earlier ones (dynamic).
 
     With any of them, rows may not be cut shorter or grouped otherwise than the user has said.
     """
     in_towers = modules_in_towers(model)
-    found = []
+    found = {}
     for module in model.modules():
         is_rope = hasattr(module, "rope_type") and not own_parameters(module) and module not in in_towers
-        if is_rope and not _ignores_other_rows(module):
-            found.append(module)
+        if is_rope and not (verdict := _ignores_other_rows(module)):
+            found[module] = verdict
     return found
+
+
+def is_shown_to_follow_length(model: nn.Module) -> bool:
+    return any(not verdict.crashed for verdict in length_dependent_ropes(model).values())
 
 
 @trial
@@ -41,7 +45,9 @@ def _ignores_other_rows(rope: Any) -> None:
         # Multimodal models have three positions for a token. The shape that a module does not take crashes.
         verdicts = [_keeps_angles(rope, axes, layer_type) for axes in ((), (3,))]
         decided = [verdict for verdict in verdicts if not verdict.crashed]
-        if not (decided and all(decided)):
+        if not decided:
+            raise RuntimeError(verdicts[0].reason)
+        if not all(decided):
             raise Unfit("a row's angles may change when a longer row shares its pass")
 
 

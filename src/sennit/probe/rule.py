@@ -5,6 +5,7 @@ and raises `Unfit` to deny it. A model's own code can raise anything on the inpu
 request too. This is the only file of the package that catches such errors.
 """
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -59,7 +60,15 @@ def attempt(run: Callable[Arguments, Evidence], *args: Arguments.args, **kwargs:
     try:
         return Verdict(run(*args, **kwargs))
     except Exception as error:
-        return Verdict(error=error)
+        return Verdict(error=_without_frames(error))
+
+
+def _without_frames(error: Exception) -> Exception:
+    """A verdict may be kept for long, and a traceback would keep its callers' models and batches alive."""
+    if not isinstance(error, Unfit) and not hasattr(error, "__notes__"):
+        error.add_note("".join(traceback.format_tb(error.__traceback__, limit=-3)))
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
 def trial(run: Callable[Arguments, Evidence]) -> Callable[Arguments, Verdict[Evidence]]:

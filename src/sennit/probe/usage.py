@@ -112,7 +112,8 @@ def _find_direct_reads(skeleton: nn.Module, tables: list[list[Weight]]) -> set[W
     # A model's loss may read a table too. Its labels are for each token, or for each row.
     ids = next(iter(inputs.values()))
     with_loss = attempt(run, inputs | {"labels": ids}) or attempt(run, inputs | {"labels": ids[:, 0]})
-    has_loss = "labels" in inspect.signature(ghost.forward).parameters
-    if not (with_loss or (without_loss and not has_loss)):
+    parameters = inspect.signature(ghost.forward).parameters.values()
+    may_have_loss = any(each.name == "labels" or each.kind is each.VAR_KEYWORD for each in parameters)
+    if not (with_loss or (without_loss and not may_have_loss)):
         raise Unfit("it does not run on token ids alone")
     return read_directly

@@ -48,7 +48,10 @@ class Routing:
     is_token: torch.Tensor | None
     """[tokens], false for padding. None if there is no padding."""
     raw_choices: list[tuple[int, int | None, torch.Tensor]] = field(default_factory=list)
-    """Each layer's place, its number of experts if its choices carry marks, and its choices."""
+    """Each layer's place, its number of experts if it is one of Sennit's own, and its choices.
+
+    Such a layer's router adds that number to a choice that a capacity has dropped, and twice it to those of padding.
+    """
     scores: list[Scores] = field(default_factory=list)
     peers: Group = field(default_factory=Group)
     """The ranks that have the other tokens of the same rows."""

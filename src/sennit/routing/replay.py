@@ -6,7 +6,7 @@ weights are still the router's own, with gradients.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from sennit.batching.batch import Batch
 from sennit.core.replay import remembered
 from sennit.errors import DataError
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 from sennit.model.structure import count_experts, find_experts
 from sennit.probe.routers import follows_given_routes
 from sennit.probe.rule import Verdict
@@ -57,7 +57,7 @@ class RouterReplay:
             self._is_installed = True
             for layer, path in enumerate(self._counts):
                 block = self._model.get_submodule(path.rpartition(".")[0])
-                wrap_forward(block, Patch.ROUTER_REPLAY, partial(partial, self._run, layer, self._counts[path]))
+                around_forward(block, Patch.ROUTER_REPLAY, self._run, layer, self._counts[path])
         self._routes = None if routes is None else routes.flatten(0, 1).long()
         try:
             yield

@@ -77,6 +77,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
     if has_default_batch and not job.settings.auto:
         require_busy_ranks(job, objective, world.size)
     job = with_defaults(job, is_new=stored is None)
+    objective.settings = job.settings
 
     with world.together():
         train_vision = trains_vision(job.settings, stored.position if stored else None)
@@ -95,7 +96,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
         return None
 
     job = fit(job, objective, model, start.micro_batch, world, corpus, has_default_batch)
-    settings = job.settings
+    settings = objective.settings = job.settings
     identity = start.identity | {"optimizer": settings.optimizer, "lr": settings.lr}
     start = replace(start, identity=identity, micro_batch=job.options.micro_batch)
     keywords = job.options.keywords(world.device.type)
@@ -103,7 +104,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
         say(world, describe_run(model, corpus, start, settings, world, keywords))
     if corpus.longest_sequence > corpus.seq_len:
         keywords["apart_from"] = keywords["apart_from"] or corpus.seq_len
-    if stored and not has_balance_term(stock, job.options):
+    if stored and _has_stored_balance(job, stored) and not has_balance_term(stock, job.options):
         # A run may have been stored with a weight for no term, which a new one would be refused for.
         keywords["balance_weight"] = None
     optimizer = build_optimizer(model, settings, keywords["precision"])
@@ -175,6 +176,10 @@ def _open_model(job: Job, stored: StoredRun | None, train_vision: bool) -> tuple
 def _open_sample_prompts(job: Job, corpus: Mix) -> SamplePrompts | None:
     file = job.settings.sample_prompts
     return SamplePrompts(file, corpus, job.settings.sample_tokens) if file else None
+
+
+def _has_stored_balance(job: Job, stored: StoredRun) -> bool:
+    return all(stored.position.identity[name] == getattr(job.options, name) for name in ("balance", "balance_weight"))
 
 
 def _check_corpus(job: Job, corpus: Mix) -> None:

@@ -19,7 +19,7 @@ from sennit.model.building.origin import find_origins
 from sennit.probe.documents import DocumentTrials, separates_documents
 from sennit.probe.ghost import PORTABLE
 from sennit.probe.padding import ignores_padding
-from sennit.probe.rope import length_dependent_ropes
+from sennit.probe.rope import is_shown_to_follow_length
 from sennit.train.model import add_tokens, context_of
 from sennit.train.processor import open_processor
 
@@ -74,12 +74,13 @@ def _needs_left_padding(model: Any, name: str) -> bool:
     """A row must give what it gives alone, as at inference."""
     on_the_right = ignores_padding(model)
     # If the trial cannot run, rows are padded as transformers pads them, and the engine then skips none of that.
-    if on_the_right or on_the_right.crashed or length_dependent_ropes(model):
+    if on_the_right or on_the_right.crashed or is_shown_to_follow_length(model):
         return False
-    if not ignores_padding(model, on_the_left=True):
+    if not (on_the_left := ignores_padding(model, on_the_left=True)):
         raise ModelError(
-            f"{name} gives a row another result when it is padded, on either side, so `sennit train` would teach it "
-            "what inference never sees. Train it with sennit.parallelize, on batches with no padding."
+            f"{name} gives a row another result when it is padded on the right, and on the left {on_the_left.reason}. "
+            "`sennit train` would teach it what inference never sees. Train it with sennit.parallelize, on batches "
+            "with no padding."
         )
     return True
 

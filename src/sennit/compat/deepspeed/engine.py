@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from sennit.core.paths import local_path
 from sennit.engine.engine import Engine
 from sennit.errors import OptionError
 from sennit.files.checkpoint.folder import write_durably
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 
 COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
@@ -42,7 +41,7 @@ class DeepSpeedEngine(nn.Module):
         self._grad_norm: float | None = None
         # Scripts also call the model itself, and its gradients must be reduced all the same.
         self._is_running = False
-        wrap_forward(self.module, Patch.CALLER, lambda own_forward: partial(self._forward_of_module, own_forward))
+        around_forward(self.module, Patch.CALLER, self._forward_of_module)
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -4,7 +4,6 @@ The options are `recompute` and `recompute_keeps`. The module is a block, or onl
 """
 
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sennit.core.replay import Replay
 from sennit.model.checkpointing.input_offload import InputOffload
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 
 
 def recompute_in_backward(
@@ -32,4 +31,4 @@ def recompute_in_backward(
         with offload.saving(args) if offload else nullcontext():
             return checkpoint(once, on_device, *args, use_reentrant=False)
 
-    wrap_forward(block, Patch.ACTIVATION_CHECKPOINTING, lambda forward: partial(run, forward))
+    around_forward(block, Patch.ACTIVATION_CHECKPOINTING, run)

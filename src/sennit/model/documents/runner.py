@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -11,7 +10,7 @@ from sennit.core.replay import is_replaying, remembered
 from sennit.model.documents.attention import BY_DOCUMENT, AttentionSwitch
 from sennit.model.documents.documents import Documents, running
 from sennit.model.documents.mixers import Mixer
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 from sennit.model.structure import find_blocks
 
 
@@ -21,9 +20,9 @@ class DocumentRunner:
         self._switch = switch or AttentionSwitch(model)
         self._documents: Documents | None = None
         for block in find_blocks(model):
-            wrap_forward(block, Patch.DOCUMENTS, partial(partial, self._run_block))
+            around_forward(block, Patch.DOCUMENTS, self._run_block)
         for path, mixer in mixers.items():
-            wrap_forward(model.get_submodule(path), Patch.DOCUMENTS, partial(partial, self._run_mixer, mixer))
+            around_forward(model.get_submodule(path), Patch.DOCUMENTS, self._run_mixer, mixer)
 
     @contextmanager
     def running(self, documents: Documents) -> Iterator[None]:

@@ -1,12 +1,11 @@
 """Keeps a stock model's attention off cuDNN, which makes a new plan for each shape that it meets."""
 
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from sennit.kernels.attention import cudnn_attention
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 
 
 def avoid_cudnn_attention(block: nn.Module) -> None:
@@ -16,4 +15,4 @@ def avoid_cudnn_attention(block: nn.Module) -> None:
         with cudnn_attention(False):
             return forward(*args, **kwargs)
 
-    wrap_forward(block, Patch.ATTENTION_BACKEND, partial(partial, run))
+    around_forward(block, Patch.ATTENTION_BACKEND, run)

@@ -10,7 +10,7 @@ from sennit.kernels.cpu import native
 from sennit.kernels.cpu.matmul import tuned_linear
 from sennit.kernels.cpu.norm import NativeRMSNorm
 from sennit.model.linear import is_plain_linear
-from sennit.model.patches import Forward, Patch, replace_forward, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward, replace_forward
 from sennit.model.speed.norms import PlainNorm
 
 
@@ -22,7 +22,7 @@ def tune_linear_layers(model: nn.Module) -> None:
 def fuse_norms_on_cpu(model: nn.Module, norms: Iterable[PlainNorm]) -> None:
     for plain in norms:
         norm = model.get_submodule(plain.path)
-        wrap_forward(norm, Patch.KERNEL, partial(partial, _run_norm, norm, plain))
+        around_forward(norm, Patch.KERNEL, _run_norm, norm, plain)
 
 
 def _run_norm(norm: Any, plain: PlainNorm, own: Forward, /, *args: Any, **kwargs: Any) -> Any:

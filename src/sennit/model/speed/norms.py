@@ -1,6 +1,5 @@
 """Gives an RMS norm the GPU's fused kernel. `probe/norms.py` finds the norms whose formula that kernel has."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from sennit.kernels.norm.operation import RMSNorm
 from sennit.kernels.table import Kernel, KernelTable
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 
 
 class PlainNorm(NamedTuple):
@@ -24,7 +23,7 @@ class PlainNorm(NamedTuple):
 def fuse_norm(model: nn.Module, plain: PlainNorm, kernels: KernelTable, dtype: torch.dtype) -> None:
     norm = model.get_submodule(plain.path)
     kernel = kernels.kernel_for(RMSNorm(dtype, plain.width, plain.epsilon, plain.offset, plain.trains))
-    wrap_forward(norm, Patch.KERNEL, partial(partial, _run, norm, plain, kernel))
+    around_forward(norm, Patch.KERNEL, _run, norm, plain, kernel)
 
 
 def _run(norm: Any, plain: PlainNorm, kernel: Kernel, own: Forward, /, *args: Any, **kwargs: Any) -> Any:

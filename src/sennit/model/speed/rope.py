@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from sennit.kernels.rope.operation import Rope
 from sennit.kernels.rope.rotation import Rotation
 from sennit.kernels.table import Kernel, KernelTable
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 
 NAME = "apply_rotary_pos_emb"
 
@@ -31,7 +31,7 @@ def fuse_rope(layer: nn.Module, forms: Sequence[Rope], kernels: KernelTable) -> 
     """`forms` are those that a trial has shown the layer's function to compute."""
     by_shapes = {(form.width, form.angles): kernels.kernel_for(form) for form in forms}
     names = inspect.unwrap(type(layer).forward).__globals__
-    wrap_forward(layer, Patch.KERNEL, partial(partial, _run_with, names, partial(_apply, names[NAME], by_shapes)))
+    around_forward(layer, Patch.KERNEL, _run_with, names, partial(_apply, names[NAME], by_shapes))
 
 
 def _run_with(names: dict[str, Any], fused: Callable[..., Any], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,9 @@ from sennit.parallel.expert.plan import ExpertPlan
 
 
 class ExpertParallel:
-    def __init__(self, plan: ExpertPlan, blueprint: Blueprint, groups: Groups, kernels: KernelTable) -> None:
+    def __init__(
+        self, plan: ExpertPlan, blueprint: Blueprint, groups: Groups, kernels: KernelTable, device: torch.device
+    ) -> None:
         """Also adds to the blueprint's weights the records of experts that this rank's model was built without."""
         weights = blueprint.weights
         self.layers: list[ShardedExperts] = []
@@ -36,7 +38,7 @@ class ExpertParallel:
         by_name = {name: weight for weight in weights for name in weight.names}
         for path, module in plan.layers.items():
             group, replicas = (groups.along(axis, plan.own_degrees[path]) for axis in ("ep", "replica"))
-            layer = ShardedExperts.take_over(module, group, groups.along("tp"))
+            layer = ShardedExperts.take_over(module, group, groups.along("tp"), device)
             self.layers.append(layer)
             self.units.append((module, replicas))
             if isinstance(layer, ShardedStacks):

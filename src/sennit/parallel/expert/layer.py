@@ -15,7 +15,7 @@ from sennit.core.layout import even_lengths
 from sennit.core.randomness import seeded
 from sennit.core.replay import is_replaying, remembered
 from sennit.core.torch_private import children_of
-from sennit.core.world import Group
+from sennit.core.world import HOST, Group
 from sennit.errors import ModelError
 from sennit.kernels.dispatch.rows import Rows
 from sennit.kernels.experts.main_grad import MainGrad
@@ -42,7 +42,7 @@ class ShardedExperts:
     of them to the experts.
     """
 
-    def __init__(self, module: Any, group: Group, tensor: Group) -> None:
+    def __init__(self, module: Any, group: Group, tensor: Group, device: torch.device) -> None:
         self.module = module
         self.group = group
         self.tensor = tensor
@@ -52,13 +52,16 @@ class ShardedExperts:
         self.backward_reads_output = True
         """If not, the block's second run under activation checkpointing needs no down projection and no combine."""
         self.dispatch_kernel: Kernel | None = None
+        self._dispatcher = choose_dispatcher(self, device)
         replace_forward(module, Patch.SHARDING, self)
 
     @staticmethod
-    def take_over(module: nn.Module, group: Group, tensor: Group = ALONE) -> "ShardedStacks | ShardedList":
+    def take_over(
+        module: nn.Module, group: Group, tensor: Group = ALONE, device: torch.device = HOST
+    ) -> "ShardedStacks | ShardedList":
         if is_patched(module, Patch.SHARDING) and getattr(module, "ranks", None) is None:
             raise ModelError(f"This {type(module).__name__} is sharded already. Shard a fresh copy of the model.")
-        return (ShardedList if isinstance(module, ExpertList) else ShardedStacks)(module, group, tensor)
+        return (ShardedList if isinstance(module, ExpertList) else ShardedStacks)(module, group, tensor, device)
 
     @property
     def held(self) -> list[int]:
@@ -78,8 +81,7 @@ class ShardedExperts:
         needs_output = self.backward_reads_output or not is_replaying()
         if self.tensor.size > 1:
             hidden, weights, index = (scatter_to(self.tensor, rows, 0) for rows in (hidden, weights, index))
-        tokens = RoutedTokens(hidden, index, weights, needs_output)
-        output = choose_dispatcher(tokens, self)(tokens, self)
+        output = self._dispatcher(RoutedTokens(hidden, index, weights, needs_output), self)
         if not needs_output:
             # Nothing depends on these values. If anything did, NaN would not let it pass unseen.
             return torch.full_like(hidden_states, torch.nan).requires_grad_(output.requires_grad).clone()
@@ -110,8 +112,8 @@ class ShardedExperts:
 
 
 class ShardedStacks(ShardedExperts):
-    def __init__(self, module: Any, group: Group, tensor: Group) -> None:
-        super().__init__(module, group, tensor)
+    def __init__(self, module: Any, group: Group, tensor: Group, device: torch.device) -> None:
+        super().__init__(module, group, tensor, device)
         self.stacked = Stacked(module)
 
     @property
@@ -130,8 +132,8 @@ class ShardedStacks(ShardedExperts):
 
 
 class ShardedList(ShardedExperts):
-    def __init__(self, module: Any, group: Group, tensor: Group) -> None:
-        super().__init__(module, group, tensor)
+    def __init__(self, module: Any, group: Group, tensor: Group, device: torch.device) -> None:
+        super().__init__(module, group, tensor, device)
         self.members: list[nn.Module] = list(module) if module.ranks else [module[expert] for expert in self.held]
         self._is_trainable = any(parameter.requires_grad for parameter in module.parameters())
 

@@ -1,5 +1,6 @@
 """Decides whether one module can be split: by a trial of it alone, and by how the whole model uses it."""
 
+import logging
 from collections import Counter
 from typing import Any
 
@@ -18,6 +19,8 @@ from sennit.probe.rule import Unfit, Verdict
 from sennit.probe.splits import first_split_that_works
 from sennit.probe.usage import ModuleUsage
 
+log = logging.getLogger("sennit")
+
 
 class SplitChooser:
     """Tries one module of each kind, on the inputs that the model gives it."""
@@ -34,7 +37,13 @@ class SplitChooser:
         self._unreached = "a sample batch does not reach it"
         run = self._usage.watch(example_inputs(skeleton))
         if is_users_plan:
-            # The user vouches for the layers that the plan names, even in a model whose inputs cannot be guessed.
+            # The user has asked for these splits, and each is still tried by itself. But no run has shown their uses.
+            if not run:
+                log.warning(
+                    "tp_plan is followed, but a sample batch does not get through the model (%r). So nothing has "
+                    "checked that only their own modules read the split weights.",
+                    run.error,
+                )
             for pairing in pairings:
                 width, _ = widths(skeleton.get_submodule(pairing.columns[0]))
                 self.calls.setdefault(pairing.root, ((torch.zeros(2, 4, width),), {}))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -14,7 +13,7 @@ from sennit.core.world import Group
 from sennit.kernels.cross_entropy.softmax import LogitTransform, Softmax
 from sennit.kernels.cross_entropy.summed import VocabShard, summed_cross_entropy
 from sennit.kernels.table import Kernel
-from sennit.model.patches import Forward, Patch, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def split_lookups(embedding: nn.Embedding, split: VocabParallel) -> None:
         with _Lookups(embedding.weight, split):
             return own_forward(*args, **kwargs)
 
-    wrap_forward(embedding, Patch.SHARDING, lambda own_forward: partial(forward, own_forward))
+    around_forward(embedding, Patch.SHARDING, forward)
 
 
 class _Lookups(TorchFunctionMode):

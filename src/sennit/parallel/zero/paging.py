@@ -9,7 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from sennit.core.host_link import Copy
 from sennit.core.torch_private import is_in_backward
-from sennit.model.patches import Forward, Patch, is_patched, wrap_forward
+from sennit.model.patches import Forward, Patch, around_forward, is_patched
 from sennit.parallel.zero.stores import OffloadedStore
 
 
@@ -30,7 +30,7 @@ class Pager:
         """Of the block that runs and of the next, by their places."""
         self._running: int | None = None
         for place, block in enumerate(blocks):
-            wrap_forward(block, Patch.PAGING, partial(partial, self._run, block, place))
+            around_forward(block, Patch.PAGING, self._run, block, place)
 
     def evict(self) -> None:
         """Call it before the master weights change."""

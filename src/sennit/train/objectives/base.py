@@ -25,7 +25,7 @@ MOST_BOOST = 10
 
 class Objective:
     own_options: tuple[str, ...] = ()
-    """The fields of `Settings` that only this objective reads."""
+    """The fields of `Settings` that only this objective reads. Those that change the result also go into `RECIPE`."""
     rows_per_example = 1
     """The rows that one sequence of `--batch` gives. They always share a pass."""
     reference_passes = 0
@@ -37,6 +37,7 @@ class Objective:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        """Kept up to date. The rate and the optimizer may be None until `loss_keywords`."""
 
     def fit_target(self, target: Target) -> Target:
         """What the data's tokens have to fit. Any other model that the objective needs is opened here."""

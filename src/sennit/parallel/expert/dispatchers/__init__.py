@@ -3,6 +3,7 @@
 To add one, write a `Dispatcher` in a file here, and return it from `choose_dispatcher`.
 """
 
+import torch
 from torch import Tensor
 
 from sennit.parallel.expert.dispatchers.all_to_all import AllToAll
@@ -10,13 +11,11 @@ from sennit.parallel.expert.dispatchers.cpu import OwnTokensStay
 from sennit.parallel.expert.dispatchers.protocol import Dispatcher, LocalExperts, RoutedTokens
 
 
-def choose_dispatcher(tokens: RoutedTokens, experts: LocalExperts) -> Dispatcher:
-    """Every rank of the group must come to the same choice."""
+def choose_dispatcher(experts: LocalExperts, device: torch.device) -> Dispatcher:
+    """All ranks call it together, once for each layer. So a dispatcher may set up buffers, or refuse a placement."""
     if experts.group.size == 1:
         return _run_here
-    if tokens.hidden.is_cpu and experts.can_run_in_parts():
-        return OwnTokensStay()
-    return AllToAll()
+    return OwnTokensStay() if device.type == "cpu" else AllToAll()
 
 
 def _run_here(tokens: RoutedTokens, experts: LocalExperts) -> Tensor:

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from sennit.core.replay import remembered
 from sennit.core.torch_private import is_in_backward
+from sennit.parallel.expert.dispatchers.all_to_all import AllToAll
 from sennit.parallel.expert.dispatchers.exchange import Exchange
 from sennit.parallel.expert.dispatchers.protocol import LocalExperts, RoutedTokens
 
 
 class OwnTokensStay:
     def __call__(self, tokens: RoutedTokens, experts: LocalExperts) -> Tensor:
+        if not (tokens.hidden.is_cpu and experts.can_run_in_parts()):
+            return AllToAll()(tokens, experts)
         exchange, own_slots = remembered(lambda: _plan(tokens, experts))
         first_half = len(experts.placement.held[experts.group.index]) // 2
 

@@ -49,4 +49,7 @@ class Dispatcher(Protocol):
 
         A rank with no token, or no expert, must still join every exchange, in forward and in backward. Whatever
         needs a host synchronization goes through `remembered`, so that a recomputed block does not wait again.
+
+        That second run is stopped at the last tensor that backward needs. So when `is_in_backward()`, the combine must
+        not start before the experts have ended. Without `needs_output`, any of the experts' results may be returned.
         """
