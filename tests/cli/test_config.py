@@ -32,7 +32,7 @@ def test_keys_mean_what_flags_do(parse):
     flags = "owner/model owner/data --out /runs/a --seq-len 32 --lr 1e-4 --clip none --cut 3,1 --pp 2 --recompute"
     job = parse("\ufeff" + (BASE + text + 'override = ["a=1", "b=x y"]').replace("\n", "\r\n"))
     assert job == parse("", *flags.split(), "--no-packing", "--zero", "3", "--override", "a=1", "--override", "b=x y")
-    assert (job.options.clip, job.options.cut, job.data.quant_format) == (None, (3, 1), False)
+    assert (job.options.clip, job.options.cut, job.data.packing) == (None, (3, 1), False)
 
 
 def test_flags_win(parse):
