@@ -1,6 +1,9 @@
 """One script, with transformers' Trainer in one process and with Sennit's on ranks."""
 
+import shutil
+import signal
 import warnings
+from pathlib import Path
 
 import datasets
 import peft
@@ -11,6 +14,7 @@ import transformers
 import reference
 from families import ragged_batch, tiny_model
 from harness import on_ranks
+from image_cases import image_batch, multimodal_model
 from runs import weights
 from sennit import OptionError, StorageError
 from sennit.cli import main
@@ -37,8 +41,8 @@ def script(
     """Random rows cannot be learned, so the held-out loss rises, and the run stops early."""
     write_untrained_model(own := folder / f"tokenizer-{torch.distributed.get_rank() if ranks > 1 else 0}")
     tokenizer = transformers.AutoTokenizer.from_pretrained(own, pad_token="!")
-    settings = {"use_cpu": True, "disable_tqdm": True, "num_train_epochs": 6, "gradient_accumulation_steps": 2}
-    settings |= {"per_device_train_batch_size": 4 // ranks, "per_device_eval_batch_size": 4 // ranks}
+    settings = {"use_cpu": True, "disable_tqdm": True, "num_train_epochs": 6, "per_device_train_batch_size": 2}
+    settings |= {"gradient_accumulation_steps": 4 // ranks, "per_device_eval_batch_size": 2}
     settings |= {"learning_rate": 1e-2, "lr_scheduler_type": "cosine", "warmup_steps": 2, "weight_decay": 0.1}
     settings |= {"logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "adam_epsilon": 1e-5}
     settings |= {"load_best_model_at_end": True, "restore_callback_states_from_checkpoint": True}
@@ -141,20 +145,64 @@ def test_one_ranks_request_holds_for_all_and_the_newest_checkpoint_resumes(stock
     assert len(list(tmp_path.glob("checkpoint-*"))) == 2
 
 
+class SignalsOneRank(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 2 and not state.is_world_process_zero:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def signalled(folder):
+    return script(Trainer, folder, 2, callbacks=[SignalsOneRank], enable_jit_checkpoint=True, layout={"ep": 2})
+
+
+def test_sigterm_on_one_rank_saves_a_checkpoint_that_resumes(stock, tmp_path):
+    assert on_ranks(signalled, 2, tmp_path)[0][0][-1]["step"] == 3
+    assert_same_history(on_ranks(on_two_ranks, 2, tmp_path, {"tp": 2}, tmp_path / "checkpoint-3")[0], stock[0])
+
+
 @pytest.mark.parametrize(
-    "arguments",
+    ("arguments", "named", "tolerance"),
     [
-        {"label_smoothing_factor": 0.1},
-        {"neftune_noise_alpha": 5},
-        {"optim": "adafactor"},
-        {"average_tokens_across_devices": False},
-        {"accelerator_config": {"split_batches": True}},
+        ({"optim": "paged_adamw_32bit"}, "torch.optim.AdamW", 2e-4),
+        ({"optim": "paged_adamw_8bit"}, "LeanAdamW", 2e-2),
+        ({"use_liger_kernel": True}, "own fused kernels", 2e-4),
     ],
     ids=str,
 )
-def test_what_is_not_honoured_is_refused_by_name(arguments, tmp_path):
-    with pytest.raises(OptionError, match=next(iter(arguments))):
-        script(Trainer, tmp_path, **arguments)
+def test_what_runs_as_our_equal_says_so(stock, arguments, named, tolerance, tmp_path, caplog):
+    assert_same_history(script(Trainer, tmp_path, **arguments), stock[0], tolerance)
+    assert named in caplog.text
+
+
+def with_images(kind, folder, ranks, layout):
+    """In each step, rows of text alone come before and after one with images."""
+    rows = [image_batch("qwen3_vl_moe", [[(1, 2), (2, 2)] if seed % 4 == 2 else []], seed) for seed in range(8)]
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4 // ranks, "num_train_epochs": 1}
+    settings |= {"train_sampling_strategy": "sequential", "optim": "sgd", "learning_rate": 0.1, "logging_steps": 1}
+    args = transformers.TrainingArguments(folder, use_cpu=True, save_strategy="no", **settings)
+    model = multimodal_model("qwen3_vl_moe")
+    trainer = kind(model, args, lambda batches: batches[0], rows, **layout)
+    trainer.train()
+    return [line[name] for line in trainer.state.log_history[:2] for name in ("loss", "grad_norm")]
+
+
+def test_text_rows_and_image_rows_in_one_step(tmp_path):
+    expected = with_images(transformers.Trainer, tmp_path, 1, {})
+    assert on_ranks(with_images, 2, Trainer, tmp_path, 2, {"ep": 2})[0] == pytest.approx(expected, rel=2e-4)
+
+
+def test_the_best_model_is_loaded_after_the_folder_has_moved(stock, tmp_path):
+    _, best = script(Trainer, tmp_path / "first")
+    expected = weights(tmp_path / "first")
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    assert script(Trainer, moved, resume=moved / f"checkpoint-{best + 2}")[1] == best
+    reference.assert_equal_tensors(weights(moved), expected, tolerance=0)
+
+
+def test_a_checkpoint_of_87f6b22_resumes(stock, tmp_path):
+    """That release's Trainer wrote it, in `script`, on two ranks with ep=2."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/trainer-87f6b22", tmp_path, dirs_exist_ok=True)
+    assert_same_history(script(Trainer, tmp_path, resume=True), stock[0])
 
 
 def test_an_override_that_would_never_run_and_a_foreign_checkpoint_are_refused(stock, tmp_path):

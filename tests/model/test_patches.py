@@ -2,9 +2,10 @@
 
 import copy
 from functools import partial
-from itertools import permutations
 
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import reference
@@ -25,12 +26,12 @@ def add_note(module, patch):
     wrap_forward(module, patch, lambda inner: lambda: [*inner(), patch])
 
 
-def test_patches_compose_in_one_order_however_they_are_applied():
-    for order in permutations(LAYERS):
-        module = Named()
-        for patch in order:
-            add_note(module, patch)
-        assert module() == ["original", *LAYERS]
+@given(st.permutations(LAYERS))
+def test_patches_compose_in_one_order_however_they_are_applied(order):
+    module = Named()
+    for patch in order:
+        add_note(module, patch)
+    assert module() == ["original", *LAYERS]
 
 
 def test_a_replacement_hides_only_the_layers_inside_it_until_it_is_removed():

@@ -40,12 +40,16 @@ class BatchChecker:
     checks: Sequence[Callable[[Batch], None]]
     """Each raises a `DataError` for a batch that it cannot take."""
 
-    def check(self, batch: Batch, local: bool) -> CheckedBatch:
-        """A collective. Raises on every rank, or on none."""
+    def check(self, batch: Batch, local: bool, more: Sequence[Batch] = ()) -> CheckedBatch:
+        """A collective. Raises on every rank, or on none. `more` are further batches of the same step."""
         failure = None
         try:
             by_row = self._check_here(batch)
             digest = _digest(batch)
+            for other in more:
+                self._check_here(other)
+                _first_of_alike([batch, other])
+                digest ^= _digest(other)
         except DataError as error:
             failure = error
             digest = FAILED

@@ -4,6 +4,7 @@ Every rank must run the same number of passes, since each pass has collectives. 
 runs fillers: real rows whose loss is multiplied by zero.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +28,10 @@ class MicroBatch:
     number: int
     """Its place in the whole batch."""
     is_filler: bool = False
+    loss_share: float | None = None
+    """What its summed loss is multiplied by. By default that is one over the whole batch's count."""
+    term_share: float | None = None
+    """What its balance terms are multiplied by. By default that is its share of the whole batch's tokens."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,13 @@ class RankBatch:
     tokens: int
     """Unpadded tokens."""
 
-    def token_share(self, micro_batch: MicroBatch) -> float:
-        return count_tokens(micro_batch.inputs) / (self.tokens or 1)
+    def loss_share(self, micro_batch: MicroBatch) -> float:
+        return 1 / (self.count or 1) if micro_batch.loss_share is None else micro_batch.loss_share
+
+    def term_share(self, micro_batch: MicroBatch) -> float:
+        if micro_batch.term_share is None:
+            return count_tokens(micro_batch.inputs) / (self.tokens or 1)
+        return micro_batch.term_share
 
 
 NO_ROWS = RankBatch([], 0, 0)
@@ -95,6 +105,15 @@ class Batcher:
         while len(micro_batches) < passes:
             micro_batches.append(MicroBatch(checked.first_rows, FILLER, is_filler=True))
         return RankBatch(micro_batches, count, tokens)
+
+    def take(self, checked: CheckedBatch, micro_batches: Sequence[MicroBatch], count: float) -> RankBatch:
+        """A collective, for micro-batches that the caller has cut and shared out. `count` is of this rank's."""
+        if checked.first_rows is None:
+            return NO_ROWS
+        tokens = sum(count_tokens(micro_batch.inputs) for micro_batch in micro_batches)
+        passes, counts, all_tokens = self._of_each_data_rank(len(micro_batches), count, tokens)
+        fillers = [MicroBatch(checked.first_rows, FILLER, is_filler=True) for _ in range(int(max(passes)))]
+        return RankBatch([*micro_batches, *fillers[len(micro_batches) :]], sum(counts), int(sum(all_tokens)))
 
     def _rows_in_pass(self, batch: Batch, ranks: int) -> int:
         rows = count_rows(batch)

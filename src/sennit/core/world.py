@@ -1,6 +1,7 @@
 """The ranks of a job, their device, and the groups that they talk in."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -138,6 +139,24 @@ class World:
     def gather_dicts(self, mine: dict[Any, Any]) -> dict[Any, Any]:
         """The entries of all ranks' dicts, on every rank."""
         return {key: value for each in self.gather_objects(mine) for key, value in each.items()}
+
+    def do_all_arrive(self, seconds: float) -> bool:
+        """Whether every rank calls this within about that time. Those that do call it get the same answer.
+
+        It goes through the job's store, and not a collective, which would hang if some ranks never came.
+        """
+        if self.size == 1:
+            return True
+        store = dist.PrefixStore("arrivals", self.control.handle.get_group_store())
+        meeting = store.add("held", 0)
+        verdict = f"verdict {meeting}"
+        is_last = store.add(f"arrived {meeting}", 1) == self.size
+        deadline = time.monotonic() + seconds
+        while not (is_last or store.check([verdict]) or time.monotonic() > deadline):
+            time.sleep(0.01)
+        # Whoever is first to decide does so for all. The next meeting can begin only once its number is set.
+        store.set("held", str(meeting + 1))
+        return store.compare_set(verdict, "", "all" if is_last else "some") == b"all"
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The calls that users make on a model that `parallelize` has laid out. The work itself is in `step.py`."""
 
+import copy
 import os
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -235,11 +236,16 @@ class Engine:
         return stream_model(self._contents(), self._step.world, dtype)
 
     def _contents(self) -> Contents:
-        skeleton = self._step.blueprint.skeleton
+        skeleton = copy.copy(self._step.blueprint.skeleton)
+        # A script may have changed these since `parallelize`.
+        for name in {"config", "generation_config"} & vars(self.model).keys():
+            setattr(skeleton, name, getattr(self.model, name))
         weights = self._step.blueprint.weights
         gatherer = Gatherer(weights, masters(weights), self._step.world)
         adapter = self._step.blueprint.adapter
-        return Contents(skeleton, weights, gatherer.fetch, adapter, gatherer.owners, opened_from(skeleton))
+        return Contents(
+            skeleton, weights, gatherer.fetch, adapter, gatherer.owners, opened_from(self._step.blueprint.skeleton)
+        )
 
     def _refuse_step_by_hand(self, *_: Any) -> None:
         if not self._step.updater.is_stepping and self._step.accumulation.gradients is not Gradients.NONE:

@@ -1,7 +1,7 @@
 """A step's numbers. Each rank adds up its own on the device, and one all-reduce then makes reports of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ class StepMetrics:
     """Tokens for each expert, and the dropped choices, as `RoutingRecorder.sizes` says."""
     sums: dict[str, Any] | None
     """Those that the loss reports, if it is of a kind that does."""
+    by_micro_batch: dict[int, Tensor] = field(default_factory=dict)
+    """Each one's part of the objective, by its number. Only the last stage of a pipeline has them."""
 
     def add_sums(self, sums: Mapping[str, Any]) -> None:
         for name, value in sums.items():
@@ -40,7 +42,7 @@ class MetricsReducer:
         self._rebalancer = rebalancer
         # TP ranks have seen the same tokens, and CP ranks have the same losses. So the first speaks for all.
         self._gives_counts = parallel.groups.along("tp").index == 0
-        self._gives_losses = self._gives_counts and parallel.groups.along("cp").index == 0
+        self.gives_losses = self._gives_counts and parallel.groups.along("cp").index == 0
 
     def zeros(self, count: float, has_sums: bool = False) -> StepMetrics:
         losses = torch.zeros(1 + len(self._terms), dtype=torch.float64, device=self._world.device)
@@ -51,7 +53,7 @@ class MetricsReducer:
         """Each batch's report, and the sum of `others`. All travel together, so the host synchronizes once."""
         vectors = []
         for metrics in batches:
-            losses = metrics.losses if self._gives_losses else torch.zeros_like(metrics.losses)
+            losses = metrics.losses if self.gives_losses else torch.zeros_like(metrics.losses)
             vectors.append(torch.cat([losses, metrics.counts.double() * self._gives_counts]))
         totals = self._world.everyone.all_reduce(torch.cat([*vectors, *others])).cpu()
         *by_batch, rest = totals.split([*map(len, vectors), sum(map(len, others))])
@@ -63,7 +65,7 @@ class MetricsReducer:
         counts = tuple(tuple(layer.tolist()) for layer in layers)
         extras = {term.name: value for term, value in zip(self._terms, values, strict=True)}
         if metrics.sums is not None:
-            mine = {name: float(value) for name, value in metrics.sums.items()} if self._gives_losses else {}
+            mine = {name: float(value) for name, value in metrics.sums.items()} if self.gives_losses else {}
             extras["sums"] = add_sums(self._world.gather_objects(mine))
         return Report(
             loss,

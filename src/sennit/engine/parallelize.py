@@ -22,6 +22,7 @@ from sennit.engine.engine import Engine
 from sennit.engine.metrics import MetricsReducer
 from sennit.engine.pass_inputs import PassPreparer
 from sennit.engine.refusals import guard_block_order
+from sennit.engine.saving import guard_saving
 from sennit.engine.start_checks import (
     agree_on_job,
     check_balance_weight,
@@ -91,7 +92,7 @@ def parallelize(
     as_teacher = None if teacher is None else _as_teacher(teacher, blueprint, layout)
     loss, counter = choose_loss(blueprint.model, settings, loss_fn, count_fn, token_loss_fn, as_teacher)
     inputs = ModelInputs(blueprint.model, counter, has_loss_fn=loss.reads_output)
-    balancing = Balancing(blueprint.model, blueprint.weights, settings)
+    balancing = Balancing(blueprint.model, blueprint.weights, settings, loss.always_balances)
     check_balance_weight(balancing, settings)
     example = None if example is None else inputs.keywords(example, loss.gives_labels)
     may_look_up = not loss.reads_output and not World.expects_gpus()
@@ -165,7 +166,9 @@ def parallelize(
         updater=Updater(blueprint.weights, parallel.storage, optimizer, settings.clip, loss_scale),
         rebalancer=rebalancer,
     )
-    return Engine(step, Base(loader.frozen_from_files(), world), selection)
+    engine = Engine(step, Base(loader.frozen_from_files(), world), selection)
+    guard_saving(step, engine.export)
+    return engine
 
 
 def _as_teacher(teacher: Engine, student: Blueprint, layout: Layout) -> EngineTeacher:

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from sennit.core.weights import Weight
 from sennit.engine.accumulation import Gradients
+from sennit.engine.given import GivenPasses
+from sennit.engine.refusals import check_parameters
+from sennit.engine.report import Report
 from sennit.engine.step import Step
 from sennit.engine.update import LossScale
 from sennit.files.checkpoint.saver import Saver
@@ -22,6 +25,7 @@ class RankState:
         self._saver = saver
         self.world = step.world
         self.weights = step.blueprint.weights
+        self.passes = GivenPasses(step)
 
     @property
     def has_gradients(self) -> bool:
@@ -37,6 +41,34 @@ class RankState:
         self._storage.finish_sums()
         for store in self._storage.trainable:
             yield store.weight, self.gradient(store.weight)
+
+    def objective(self, report: Report) -> float:
+        """The task loss and the weighted balance terms together."""
+        return report.loss + sum(term.weight * getattr(report, term.name) for term in self._step.balancing.terms)
+
+    @property
+    def has_balance_term(self) -> bool:
+        return self._step.balancing.has_balance_term
+
+    def discard_gradients(self) -> None:
+        self._step.accumulation.discard()
+
+    @property
+    def paused(self) -> set[Weight]:
+        """Trainable weights that get no update for now. It must be the same on all ranks."""
+        return self._step.updater.paused
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self._step.parallel.root.is_running
+
+    def check_parameters(self) -> None:
+        """A collective. What `step` checks, but raised on every rank."""
+        with self.world.together():
+            check_parameters(self.weights)
+
+    def clip_at(self, norm: float | None) -> None:
+        self._step.updater.clip = norm
 
     def use_loss_scale(self, scale: LossScale) -> None:
         self._step.updater.scale = scale

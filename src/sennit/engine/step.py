@@ -95,27 +95,30 @@ class Step:
         self.world = self.parallel.world
         self.device = self.world.device
         self.stopwatch = Stopwatch(self.device)
-        self._trials = FirstBatchTrials(self)
+        self.trials = FirstBatchTrials(self)
 
     def forward_backward(self, batch: Batch, local: bool) -> StepMetrics:
-        if not any(weight.trainable for weight in self.blueprint.weights):
-            raise OptionError("This engine has no optimizer, so it cannot train. Use evaluate, log_probs or predict.")
-        check_parameters(self.blueprint.weights)
         with self.stopwatch.timing("sync"):
             rank_batch = self.count_and_cut(batch, local)
-        # Each forward inside is timed for itself, so what is left over is backward.
-        with self.accumulation.running_backward(), torch.enable_grad(), self.stopwatch.timing("backward"):
-            metrics = self.run_passes(rank_batch, self.loss, self.updater.scale.value)
-        self.randomness.rounds += 1
-        return metrics
+        return self.train_on(rank_batch)
 
     def count_and_cut(self, batch: Batch, local: bool) -> RankBatch:
         """A collective: the ranks compare their batches, and each takes its micro-batches."""
         checked = self.checker.check(batch, local)
         self.loss.check(checked)
         # On the first batches this may run the model, to learn how its labels count and whether its rows may be cut.
-        self._trials.run(checked)
+        self.trials.run(checked)
         return self.batcher.cut(checked, self.counter.count(batch) if count_rows(checked.by_row) else 0)
+
+    def train_on(self, batch: RankBatch) -> StepMetrics:
+        if not any(weight.trainable for weight in self.blueprint.weights):
+            raise OptionError("This engine has no optimizer, so it cannot train. Use evaluate, log_probs or predict.")
+        check_parameters(self.blueprint.weights)
+        # Each forward inside is timed for itself, so what is left over is backward.
+        with self.accumulation.running_backward(), torch.enable_grad(), self.stopwatch.timing("backward"):
+            metrics = self.run_passes(batch, self.loss, self.updater.scale.value)
+        self.randomness.rounds += 1
+        return metrics
 
     def run_passes(self, batch: RankBatch, loss: Loss, loss_scale: float | None = None) -> StepMetrics:
         """With a `loss_scale`, each forward is followed by its backward."""
@@ -147,7 +150,7 @@ class Step:
         passes = []
         for micro_batch in micro_batches + fillers:
             inputs = self.preparer.prepare(micro_batch, state.loss)
-            keywords = self.model_inputs.keywords(inputs.tokens, state.loss.gives_labels)
+            keywords = self._keywords(inputs.tokens, micro_batch, state.loss)
             seeding = partial(self.randomness.of, micro_batch.number)
             passes.append(Pass(keywords, partial(self._forward, inputs, state), seeding))
         pipeline.run(passes, self.balancing.width, loss_scale, self.parallel.storage.before_backward)
@@ -163,7 +166,7 @@ class Step:
         tokens = to_device(dict(inputs.tokens), self.device)
         routing = Routing.before_pass(padding_mask(tokens), self.parallel.groups.along("cp"))
         context = PassContext(inputs.micro_batch, tokens, inputs.documents, routing, self.device)
-        keywords = self.to_model(self.model_inputs.keywords(tokens, state.loss.gives_labels))
+        keywords = self.to_model(self._keywords(tokens, inputs.micro_batch, state.loss))
 
         with ExitStack() as during:
             if not state.loss.reads_output:
@@ -192,6 +195,9 @@ class Step:
         except SennitError as error:
             return stage.fail_later(error)
 
+    def _keywords(self, tokens: Batch, micro_batch: MicroBatch, loss: Loss) -> dict[str, Any]:
+        return self.model_inputs.keywords(tokens, loss.gives_labels) | loss.model_keywords(micro_batch)
+
     def call_model(self, args: Any, kwargs: Any, routing: Routing) -> Any:
         """The model's own `forward`. What its routers do goes into `routing`. A hand-written loop comes here too.
 
@@ -210,17 +216,17 @@ class Step:
         micro_batch = context.micro_batch
         is_real = not micro_batch.is_filler
         summed_loss, reported = state.loss(output, context)
-        total = summed_loss * (is_real / (state.batch.count or 1))
+        total = summed_loss * (is_real * state.batch.loss_share(micro_batch))
         state.metrics.losses[0] += total.detach()
         if is_real:
             state.metrics.add_sums(reported)
-        if not self.balancing.terms:
-            return total
-
-        values = self.balancing.values(balance_sums, state.batch.token_share(micro_batch), is_real)
-        for place, (term, value) in enumerate(zip(self.balancing.terms, values, strict=True), start=1):
-            state.metrics.losses[place] += value.detach()
-            total = total + term.weight * value
+        if self.balancing.terms:
+            values = self.balancing.values(balance_sums, state.batch.term_share(micro_batch), is_real)
+            for place, (term, value) in enumerate(zip(self.balancing.terms, values, strict=True), start=1):
+                state.metrics.losses[place] += value.detach()
+                total = total + term.weight * value
+        if is_real:
+            state.metrics.by_micro_batch[micro_batch.number] = total.detach()
         return total
 
     def update(self, *unreported: StepMetrics) -> Report:

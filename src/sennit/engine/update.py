@@ -51,18 +51,21 @@ class Updater:
         self.scale = scale
         self.steps = 0
         self.is_stepping = False
+        self.paused: set[Weight] = set()
+        """Trainable weights that are treated as frozen for now: they get no step, and do not count in the norm."""
         self.non_finite: list[str] = []
         """The weights whose gradients on this rank made the last skipped step be skipped."""
         self._stores = [storage.stores.get(weight) for weight in weights if weight.trainable]
         self._storage = storage
         self.optimizer = optimizer
-        self._clip = clip
+        self.clip = clip
 
     def gradient_stats(self, device: torch.device) -> torch.Tensor:
         """This rank's share of the squared norm, then which weights it has a gradient for. Sum it over all ranks."""
-        used = [store is not None and store.used for store in self._stores]
+        used = [store is not None and store.used and store.weight not in self.paused for store in self._stores]
         stats = torch.tensor([0, *used], dtype=torch.float64).to(device, non_blocking=True)
-        owned = [store.gradient() for store in self._storage.trainable if store.weight.owned]
+        stores = (store for store in self._storage.trainable if store.weight not in self.paused)
+        owned = [store.gradient() for store in stores if store.weight.owned]
         # Under an offload some gradients are in host memory.
         for on_host in (False, True):
             if tensors := [tensor for tensor in owned if tensor.numel() and tensor.is_cpu == on_host]:
@@ -81,7 +84,7 @@ class Updater:
             for store, users in zip(self._stores, used, strict=True):
                 if store is not None and users and store.weight.master.numel():
                     gradients[store.weight.master] = store.gradient()
-            clipping = max(1.0, (norm + 1e-6) / self._clip) if self._clip else 1.0
+            clipping = max(1.0, (norm + 1e-6) / self.clip) if self.clip else 1.0
             self._step_optimizer(gradients, self.scale.value * clipping)
         self.scale.adapt(skipped)
         self.steps += 1

@@ -59,6 +59,8 @@ class Loss(ABC):
     reads_output = False
     """Whether the user sees the model's output. All of it is then computed, for the padding too."""
     reads_router_logits = False
+    always_balances = False
+    """Whether Mixtral's balance term is added even if the model's config does not turn it on."""
     reports_sums = False
     adds_up_over_rows = False
     """Whether the loss of several rows is known to be the sum of their losses. If not, a trial has to show it."""
@@ -76,6 +78,10 @@ class Loss(ABC):
     def with_targets(self, tokens: Batch, micro_batch: MicroBatch) -> Batch:
         """Sees whole rows, before other ranks' tokens are cut off."""
         return {**tokens, "shift_labels": next_labels(tokens)}
+
+    def model_keywords(self, micro_batch: MicroBatch) -> dict[str, Any]:
+        """What the model is called with beside the batch."""
+        return {}
 
     @abstractmethod
     def __call__(self, output: Any, context: PassContext) -> LossSums:

@@ -40,18 +40,10 @@ class OwnLoss(Loss):
         self._counts[micro_batch.number] = self._counter.count(micro_batch.inputs)
         if self._counts[micro_batch.number]:
             return tokens
-        # The mean over no labels is NaN, and zero times NaN stays NaN. So the model gets labels that count for nothing.
-        return {key: torch.zeros_like(value) if key in LABELS else value for key, value in tokens.items()}
+        return with_stand_in_labels(tokens)
 
     def __call__(self, output: Any, context: PassContext) -> LossSums:
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-        if isinstance(loss, tuple | list):
-            loss = loss[0]
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise ModelError(
-                "The model returned no loss. Return the mean loss, alone or as `loss` in the output, or pass a loss_fn."
-            )
-        return LossSums(loss.reshape(()).float() * self._counts[context.micro_batch.number])
+        return LossSums(loss_in(output).float() * self._counts[context.micro_batch.number])
 
 
 class SharedRowsLoss(Loss):
@@ -63,3 +55,19 @@ class SharedRowsLoss(Loss):
         logits = first_output(output).float().flatten(0, 1)  # [tokens, vocabulary], lazy
         labels = context.tokens["shift_labels"].flatten()
         return LossSums(context.sum_over_rows(F.cross_entropy(logits, labels, reduction="sum")))
+
+
+def with_stand_in_labels(tokens: Batch) -> Batch:
+    """For rows with no label, whose loss is multiplied by zero. The mean over none is NaN, and would stay NaN."""
+    return {key: torch.zeros_like(value) if key in LABELS else value for key, value in tokens.items()}
+
+
+def loss_in(output: Any) -> Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if isinstance(loss, tuple | list):
+        loss = loss[0]
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ModelError(
+            "The model returned no loss. Return the mean loss, alone or as `loss` in the output, or pass a loss_fn."
+        )
+    return loss.reshape(())

@@ -5,6 +5,7 @@ pipeline's stages. `values` makes the terms from the sums of all layers.
 """
 
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,12 +28,13 @@ BY_LAYER = {"layer": LayerBalance, "global": GlobalBalance}
 class Balancing:
     """Made before any collective. Refuses a mode that the model's routers cannot serve."""
 
-    def __init__(self, model: nn.Module, weights: list[Weight], options: Options) -> None:
+    def __init__(self, model: nn.Module, weights: list[Weight], options: Options, always_pooled: bool = False) -> None:
+        """With `always_pooled`, `balance="model"` means Mixtral's term for any family that shows router logits."""
         experts = find_experts(model)
         self._layers = {module: count_experts(module) for module in experts.values()}
         self.own_layers = [module for module in model.modules() if isinstance(module, MoE)]
         self._routers = [*traits.find_routers(model), *((layer.router, 0) for layer in self.own_layers)]
-        self.terms = _choose_terms(model, options)
+        self.terms = _choose_terms(model, options, always_pooled)
         self.has_balance_term = any(term.name == "aux_loss" for term in self.terms)
         self.is_global = options.balance == "global"
         if options.balance in BY_LAYER:
@@ -102,9 +104,10 @@ class Balancing:
         return bool((with_own_router | lists) - dropless)
 
 
-def _choose_terms(model: nn.Module, options: Options) -> list[Term]:
+def _choose_terms(model: nn.Module, options: Options, always_pooled: bool) -> list[Term]:
     terms = []
-    if formula := _balance_formula(model, options):
+    is_pooled = always_pooled and options.balance == "model"
+    if formula := _pooled_balance(model) if is_pooled else _balance_formula(model, options):
         weight = options.balance_weight
         if weight is None:
             weight = traits.configured_balance_weight(model) or (DEFAULT_WEIGHT if options.balance in BY_LAYER else 0.0)
@@ -151,6 +154,13 @@ def _balance_formula(model: nn.Module, options: Options) -> PooledBalance | Laye
     if options.balance in BY_LAYER:
         return BY_LAYER[options.balance]()
     return family_balance(model) if options.balance == "model" else None
+
+
+def _pooled_balance(model: Any) -> PooledBalance | None:
+    layers = list(find_experts(model).values())
+    if not (layers and traits.find_routers(model)):
+        return None
+    return PooledBalance(count_experts(layers[0]), model.config.get_text_config().num_experts_per_tok)
 
 
 def family_balance(model: nn.Module) -> PooledBalance | None:

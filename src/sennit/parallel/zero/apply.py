@@ -36,9 +36,14 @@ class Root(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        self.is_running = False
 
     def forward(self, run: Callable[[], Any]) -> Any:
-        return run()
+        self.is_running = True
+        try:
+            return run()
+        finally:
+            self.is_running = False
 
 
 class HeadGate(nn.Module):
