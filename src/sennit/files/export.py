@@ -21,6 +21,7 @@ from sennit.core.region import Region
 from sennit.core.weights import DTYPES, Precision, Role, Weight
 from sennit.core.world import World
 from sennit.errors import ModelError, OptionError
+from sennit.files.adapter_writer import AdapterWriter
 from sennit.files.adapters import ADAPTER_FILE
 from sennit.files.checkpoint.base import BaseReader, Reference, describe_format
 from sennit.files.checkpoint.state import newest_state
@@ -30,7 +31,7 @@ from sennit.files.gather import Fetch, Piece, whole_dtype
 from sennit.files.opening import read_config
 from sennit.files.shards import Shard, in_file_form, plan_shards
 from sennit.files.source import Source
-from sennit.files.writers import AdapterWriter, ModelWriter, Writer
+from sennit.files.writers import ModelWriter, Writer
 from sennit.kernels.dequantize.formats import QuantFormat, QuantizedStack
 from sennit.model.building.from_config import build_model
 from sennit.model.building.origin import opened_from

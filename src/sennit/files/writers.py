@@ -1,4 +1,4 @@
-"""Writes the files of an exported model or adapter."""
+"""Writes the files of an exported model."""
 
 import json
 import os
@@ -18,12 +18,10 @@ from transformers import PreTrainedModel
 from sennit.core.progress import note_file_progress
 from sennit.core.world import World
 from sennit.errors import StorageError
-from sennit.files.adapters import ADAPTER_CONFIG
 from sennit.files.entries import INDEX, SINGLE, TYPES, Entry
 from sennit.files.form import FileForm
 from sennit.files.gather import Piece
 from sennit.files.shards import Shard, in_file_form
-from sennit.model.lora.adapter import Adapter
 
 ADAPTER_FILES = r"adapter_(config\.json|model\.safetensors)"
 
@@ -140,21 +138,3 @@ class ModelWriter(Writer):
             if skeleton.can_generate():
                 skeleton.generation_config.to_json_file(draft / "generation_config.json")
         return draft / INDEX
-
-
-@dataclass
-class AdapterWriter(Writer):
-    """peft reads one file, so the whole adapter is in memory."""
-
-    replaces = ADAPTER_FILES
-
-    adapter: Adapter
-
-    def _in_file_form(self, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
-        tensors = {piece.weight.name: value for piece, value in values.items()}
-        saved = self.adapter.in_peft_form(tensors, self.adapter.saved)
-        return saved | {key: saved[original] for key, original in self.adapter.copies.items()}
-
-    def _describe(self, written: Mapping[str, Mapping[str, int]]) -> Path:
-        (self._draft / ADAPTER_CONFIG).write_text(json.dumps(self.adapter.config, indent=2))
-        return self._draft / ADAPTER_CONFIG
