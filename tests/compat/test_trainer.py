@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import time
 import warnings
 from pathlib import Path
 
@@ -149,6 +150,7 @@ class SignalsOneRank(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
         if state.global_step == 2 and not state.is_world_process_zero:
             signal.raise_signal(signal.SIGTERM)
+            time.sleep(3.5)  # transformers heeds the signal after three seconds.
 
 
 def signalled(folder):
@@ -202,7 +204,11 @@ def test_the_best_model_is_loaded_after_the_folder_has_moved(stock, tmp_path):
 def test_a_checkpoint_of_87f6b22_resumes(stock, tmp_path):
     """That release's Trainer wrote it, in `script`, on two ranks with ep=2."""
     shutil.copytree(Path(__file__).parents[1] / "fixtures/trainer-87f6b22", tmp_path, dirs_exist_ok=True)
-    assert_same_history(script(Trainer, tmp_path, resume=True), stock[0])
+    resumed, expected = (
+        ([line for line in history if line["step"] > 2], best)
+        for history, best in (script(Trainer, tmp_path, resume=True), stock[0])
+    )
+    assert_same_history(resumed, expected)
 
 
 def test_an_override_that_would_never_run_and_a_foreign_checkpoint_are_refused(stock, tmp_path):

@@ -79,6 +79,7 @@ def refuse_unsupported(args: Any, also_known: Collection[str] = ()) -> None:
         "train_sampling_strategy": args.train_sampling_strategy not in SAMPLING,
         "accelerator_config": not changed <= set(IN_ACCELERATOR_CONFIG),
     }
+    refused = {}
     for field in library_fields(args):
         value = getattr(args, field.name)
         is_known = field.name in HONOURED or field.name in HARMLESS or field.name in also_known
@@ -86,8 +87,10 @@ def refuse_unsupported(args: Any, also_known: Collection[str] = ()) -> None:
             advice = ADVICE.get(field.name, "Leave it at its default.")
             if not also_known and not hasattr(transformers.TrainingArguments, field.name):
                 advice = "For TRL's configs, use the trainers of sennit.compat.trl."
-            shown = getattr(value, "value", value)
-            raise OptionError(f"Sennit's Trainer cannot honour {field.name}={shown!r}. {advice}")
+            refused[f"{field.name}={getattr(value, 'value', value)!r}"] = advice
+    if refused:
+        advice = " ".join(dict.fromkeys(refused.values()))
+        raise OptionError(f"Sennit's Trainer cannot honour {', '.join(refused)}. {advice}")
     if args.n_gpu > 1:
         raise OptionError(f"This process sees {args.n_gpu} GPUs. Start it with torchrun --nproc-per-node {args.n_gpu}.")
     if args.use_cpu and World.expects_gpus():
