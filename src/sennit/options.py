@@ -10,6 +10,8 @@ from sennit.errors import OptionError
 
 AXES = ("pp", "dp", "tp")
 OFFLOADS = ("optimizer", "weights", "activations")
+QUANTIZED_FORMATS = ("fp8", "mxfp4", "int4")
+"""Those that an export can write of a model that does not ship in them."""
 ELSEWHERE = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs num_epochs",
@@ -65,6 +67,8 @@ class Options:
     """What waits in host memory: any of optimizer, weights and activations. The last turns recompute on."""
     quantize: Literal["nf4", "int8"] | None = None
     """Pack the frozen experts into 4 or 8 bits. This rounds them, and so changes the model."""
+    qat: Literal["source", "fp8", "mxfp4", "int4"] | None = None
+    """Train through the rounding of a quantized export: the source's own format, or this one. It turns recompute on."""
     compile: bool = False
     """Run the dense parts of each block through torch.compile."""
     kernels: Literal["auto", "torch", "triton"] = "auto"
@@ -104,6 +108,7 @@ class Options:
             require_choice("offload", kind, OFFLOADS)
         object.__setattr__(self, "offload", tuple(kind for kind in OFFLOADS if kind in (self.offload or ())))
         require_choice("quantize", self.quantize, ("nf4", "int8", None))
+        require_choice("qat", self.qat, ("source", *QUANTIZED_FORMATS, None))
         if self.recompute_keeps == "dense" and {"weights", "activations"} & {*self.offload}:
             raise OptionError(
                 "recompute_keeps='dense' runs only the experts again, and offloading weights or activations works on "
@@ -133,7 +138,8 @@ class Options:
 
     @property
     def recomputes(self) -> bool:
-        return self.recompute or self.recompute_keeps != "input" or "activations" in self.offload
+        """Without it, `qat` would keep a rounded copy of every block's weights for backward."""
+        return self.recompute or self.recompute_keeps != "input" or "activations" in self.offload or bool(self.qat)
 
     @property
     def stages(self) -> int:

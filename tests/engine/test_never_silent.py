@@ -16,7 +16,8 @@ from harness import on_ranks
 from installed_families import sample_config
 from parity import record, train_reference
 from sennit.files.entries import entries_of
-from sennit.files.quantized import dequantized, format_of
+from sennit.files.quantization.config import format_of
+from sennit.files.quantization.reading import dequantized
 from sennit.probe.shrink import seeded_model, shrink
 
 MIXTRAL = partial(tiny_model, "mixtral", num_hidden_layers=1)
@@ -156,7 +157,7 @@ def test_an_fp8_scale_that_is_stored_as_a_byte_is_an_exponent(tmp_path):
 
     def read(scale):
         save_file({"w": values, "w_scale_inv": scale}, tmp_path / "a.safetensors")
-        return dequantized(entries_of(tmp_path / "a.safetensors"), fp8)[0].read()
+        return dequantized(entries_of(tmp_path / "a.safetensors"), fp8.name, fp8.join)[0].read()
 
     assert read(torch.tensor([[125]], dtype=torch.uint8)).equal(torch.full((2, 2), 1.5 / 4))
     with pytest.raises(sennit.ModelError, match="as I32"):

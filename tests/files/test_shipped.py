@@ -96,7 +96,7 @@ def test_a_missing_scale_is_named(release_of, release, scale, tmp_path):
     [
         ({"quant_method": "gptq"}, "with gptq"),
         ({"quant_method": "fp8"}, "FP8 without weight_block_size"),
-        (SETTINGS["INT4"] | {"format": "nvfp4-pack-quantized"}, r"compressed-tensors \(nvfp4-pack-quantized"),
+        (SETTINGS["INT4"] | {"format": "marlin-24"}, r"compressed-tensors \(marlin-24"),
     ],
 )
 def test_another_format_is_refused_by_name(tmp_path, settings, name):

@@ -13,7 +13,7 @@ from releases import release_config
 from runs import column
 from sennit.cli import app, main
 from sennit.data.options import DataOptions
-from sennit.files.quantized import format_of
+from sennit.files.quantization.config import format_of
 from sennit.model.building.from_config import build_model, stored_dtype
 from sennit.model.quantizing import format_like
 from sennit.options import Options

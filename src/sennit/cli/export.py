@@ -2,17 +2,18 @@
 
 import os
 from pathlib import Path
-from typing import Literal
 
 from sennit.errors import OptionError, StorageError
+from sennit.options import QUANTIZED_FORMATS
 from sennit.train.folder import RunFolder
+from sennit.train.settings import ExportType
 
 
 def export(
     checkpoint: Path,
     out: Path,
     *,
-    dtype: Literal["fp32", "bf16", "fp16", "source"] = "source",
+    dtype: ExportType = "source",
     overwrite: bool = False,
     merge: bool = False,
     trust_remote_code: bool = False,
@@ -26,7 +27,8 @@ def export(
     out
         The folder to write. A run's tokenizer is copied there too.
     dtype
-        The type of the exported weights. source is each tensor's type in the model's files.
+        The type of the exported weights. source is each tensor's type in the model's files. quantized is the format
+        of a quantized source, or of qat. That, fp8, mxfp4 and int4 merge any adapter.
     overwrite
         Replace the model that the folder holds.
     merge
@@ -41,7 +43,7 @@ def export(
     from sennit.files.merging import merge_adapter
 
     if adapter := AdapterFolder.at(checkpoint):
-        if not merge:
+        if not merge and dtype not in ("quantized", *QUANTIZED_FORMATS):
             raise OptionError(f"{checkpoint} is an adapter already. Add --merge to write the model with it added.")
         merge_adapter(adapter, out, dtype, overwrite, trust_remote_code)
         print(f"The model is in {out}.")

@@ -118,7 +118,7 @@ def plan(
 
     from sennit.files.adapters import AdapterFolder
     from sennit.files.opening import read_config
-    from sennit.files.quantized import format_of
+    from sennit.files.quantization.config import format_of
     from sennit.model.building.from_config import build_model, stored_dtype, with_overrides
     from sennit.model.lora import add_lora
     from sennit.model.lora.wrapping import import_peft

@@ -14,6 +14,7 @@ from sennit.core.world import Group
 
 if TYPE_CHECKING:
     from sennit.kernels.dequantize.formats import QuantFormat
+    from sennit.kernels.dequantize.rounding import FakeQuant
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 QUANTIZED_BYTES = torch.float32
@@ -104,6 +105,8 @@ class Weight:
     residence: Residence = Residence.DEVICE
     quant_format: "QuantFormat | None" = None
     """If it is a frozen stack of experts that is stored in 4 or 8 bits."""
+    fake_quant: "FakeQuant | None" = None
+    """With `qat`: how a pass rounds it."""
     may_split: bool = False
     """Whether the optimizer can update a master weight whose upper half is the working copy."""
 

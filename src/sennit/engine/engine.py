@@ -27,8 +27,10 @@ from sennit.engine.step import Step
 from sennit.errors import DataError, OptionError
 from sennit.files.checkpoint.base import Base
 from sennit.files.checkpoint.saver import Saver
-from sennit.files.export import Contents, export_model, stream_model
+from sennit.files.contents import Contents
+from sennit.files.export import export_model, stream_model
 from sennit.files.gather import Gatherer, gather_everywhere, masters
+from sennit.files.quantization.survival import Survival
 from sennit.kernels.selection.choice import Selection
 from sennit.losses.readouts import LogProbs, Outputs, Readout
 from sennit.model import traits
@@ -222,14 +224,17 @@ class Engine:
         *,
         overwrite: bool = False,
         merge: bool = False,
-    ) -> None:
+    ) -> Survival | None:
         """Writes safetensors files, and the config of a transformers model. By default each tensor keeps its type.
 
         That is its type in the source's files, or bf16 if it was quantized there. An opened model's other files, and
         tensors that do not train, are copied. Of a PeftModel it writes the adapter or, with `merge`, the model with the
         adapter added to its weights.
+
+        "quantized" writes the format of a quantized source, or of `qat`, and "fp8", "mxfp4" or "int4" writes that one.
+        These merge any adapter. Unless `qat` has trained through that rounding, they return what survived it.
         """
-        export_model(self._contents(), self._step.world, local_path(folder), dtype, overwrite, merge)
+        return export_model(self._contents(), self._step.world, local_path(folder), dtype, overwrite, merge)
 
     def stream_weights(self, dtype: torch.dtype | str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
         """Each whole tensor of a merged `export` under its name, in host memory. Every rank must take all of them."""

@@ -37,6 +37,7 @@ from sennit.engine.update import LossScale, Updater
 from sennit.errors import OptionError
 from sennit.files.checkpoint.base import Base
 from sennit.files.loading import Loader
+from sennit.files.quantization.qat import plan_qat, require_whole_blocks
 from sennit.kernels.lean_adamw.operation import LeanUpdate
 from sennit.kernels.selection.choice import Selection
 from sennit.losses.base import Loss
@@ -45,8 +46,10 @@ from sennit.losses.fused_head import FusedHead
 from sennit.losses.user import LossFunction, TokenLossFunction
 from sennit.model import traits
 from sennit.model.documents.attention import AttentionSwitch
+from sennit.model.fake_quant import round_in_passes
 from sennit.model.rope import forget_earlier_passes
 from sennit.model.speed.host_checks import HostChecks
+from sennit.model.structure import find_experts
 from sennit.optim import LeanAdamW
 from sennit.optim.binding import moments_of, rebind
 from sennit.options import Options
@@ -89,6 +92,7 @@ def parallelize(
     blueprint = Blueprint(model, settings)
     optimizer = torch.optim.SGD([{"params": []}]) if optimizer is None else optimizer
     check_model_and_optimizer(blueprint, optimizer, layout, is_frozen)
+    plan_qat(blueprint, settings)
     as_teacher = None if teacher is None else _as_teacher(teacher, blueprint, layout)
     loss, counter = choose_loss(blueprint.model, settings, loss_fn, count_fn, token_loss_fn, as_teacher)
     inputs = ModelInputs(blueprint.model, counter, has_loss_fn=loss.reads_output)
@@ -97,6 +101,7 @@ def parallelize(
     example = None if example is None else inputs.keywords(example, loss.gives_labels)
     may_look_up = not loss.reads_output and not World.expects_gpus()
     plans = Plans.of(blueprint, settings, tp_plan, example, layout.ranks, may_look_up)
+    require_whole_blocks(blueprint, plans.tensor, settings.tp)
     loader = Loader(blueprint.model, blueprint.weights, blueprint.adoption.fresh)
     for weight in blueprint.weights:
         weight.may_split = weight.trainable and isinstance(optimizer, LeanAdamW)
@@ -114,6 +119,7 @@ def parallelize(
     parallel = Parallel(plans, blueprint, settings, world)
     head = FusedHead(blueprint, parallel)
     fuse_dense_layers(blueprint, parallel, settings)
+    _round_in_passes(blueprint)
     checkpoint_activations(blueprint, parallel, settings)
     for rope in blueprint.length_dependent_ropes:
         forget_earlier_passes(rope)
@@ -176,6 +182,12 @@ def _as_teacher(teacher: Engine, student: Blueprint, layout: Layout) -> EngineTe
         raise OptionError(f"teacher is a {type(teacher).__name__}. Pass parallelize(teacher_model, None, ...).")
     check_teacher(teacher._step, student, layout)
     return EngineTeacher(teacher._step)
+
+
+def _round_in_passes(blueprint: Blueprint) -> None:
+    updates = blueprint.adapter.updates if blueprint.adapter else {}
+    transposed = {name for name, (_, is_transposed) in updates.items() if is_transposed}
+    round_in_passes(blueprint.weights, blueprint.blocks, find_experts(blueprint.model).values(), transposed)
 
 
 def _choose_kernels(parallel: Parallel, optimizer: torch.optim.Optimizer, settings: Options) -> Selection:

@@ -22,7 +22,7 @@ ADVICE = "Call engine.export(folder), or a Trainer's save_model(folder), on ever
 MERGING = ("merge_and_unload", "merge_adapter", "unload")
 
 
-def guard_saving(step: Step, export: Callable[..., None]) -> None:
+def guard_saving(step: Step, export: Callable[..., object]) -> None:
     given = step.blueprint.adoption.given
     models = {given, step.model}
     if step.blueprint.adapter:
@@ -59,7 +59,7 @@ def _is_whole_here(step: Step) -> bool:
 
 
 def _save_pretrained(
-    step: Step, export: Callable[..., None], own: Callable[..., Any], save_directory: Any, *args: Any, **keywords: Any
+    step: Step, export: Callable[..., object], own: Callable[..., Any], save_directory: Any, *args: Any, **keywords: Any
 ) -> Any:
     if _is_whole_here(step) and (step.world.size > 1 or step.blueprint.dtype == torch.float32):
         return own(save_directory, *args, **keywords)
@@ -68,7 +68,8 @@ def _save_pretrained(
         _refuse(f"save_pretrained() with {' and '.join(unknown) or 'more arguments'}", ADVICE)
     if not step.world.do_all_arrive(SECONDS_FOR_ALL_RANKS):
         _refuse("save_pretrained() on only some ranks", ADVICE)
-    return export(save_directory, overwrite=True)
+    export(save_directory, overwrite=True)
+    return None
 
 
 def _refuse(what: str, advice: str, *_: object, **__: object) -> NoReturn:

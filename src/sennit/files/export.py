@@ -7,10 +7,10 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -26,33 +26,27 @@ from sennit.files.adapters import ADAPTER_FILE
 from sennit.files.checkpoint.base import BaseReader, Reference, describe_format
 from sennit.files.checkpoint.state import newest_state
 from sennit.files.checkpoint.tensors import Part, PartReader
+from sennit.files.contents import Contents, as_trained
 from sennit.files.form import FileForm
-from sennit.files.gather import Fetch, Piece, whole_dtype
+from sennit.files.gather import Piece, whole_dtype
 from sennit.files.opening import read_config
+from sennit.files.quantization.scheme import choose_scheme
+from sennit.files.quantization.survival import Survival
+from sennit.files.quantization.writer import QuantizedWriter
 from sennit.files.shards import Shard, in_file_form, plan_shards
 from sennit.files.source import Source
+from sennit.files.table_copies import TableCopies
 from sennit.files.writers import ModelWriter, Writer
 from sennit.kernels.dequantize.formats import QuantFormat, QuantizedStack
+from sennit.kernels.dequantize.rounding import FakeQuant, Rounding
 from sennit.model.building.from_config import build_model
 from sennit.model.building.origin import opened_from
 from sennit.model.lora.adapter import Adapter
-from sennit.model.lora.layers import factor_names
+from sennit.options import QUANTIZED_FORMATS
 
 log = logging.getLogger("sennit")
 WEIGHT = "weights/{}"
 """A weight's key in a checkpoint."""
-
-
-class Contents(NamedTuple):
-    skeleton: Any
-    """The unmodified model without values."""
-    weights: Sequence[Weight]
-    fetch: Fetch
-    adapter: Adapter | None = None
-    owners: Callable[[Piece], Counter[int]] = lambda _: Counter()
-    """How many of a piece's elements each rank owns."""
-    source: Source | None = None
-    """What the model was opened from."""
 
 
 def export_model(
@@ -62,12 +56,17 @@ def export_model(
     dtype: torch.dtype | str | None,
     overwrite: bool,
     merge: bool = False,
-) -> None:
-    """A collective. A model with an adapter gives that alone, unless it is to be merged."""
-    (skeleton, weights, fetch, adapter, owners, source) = contents
-    asked = _export_dtype(dtype)
-    if adapter and merge:
-        skeleton, weights, fetch, adapter, owners, source = _merged(contents)
+) -> Survival | None:
+    """A collective. A model with an adapter gives that alone, unless it is to be merged or rounded.
+
+    An export that rounds what was not trained with that rounding gives back how much of the training is left.
+    """
+    qat = contents.qat
+    quantized = (qat or "source") if dtype == "quantized" else dtype if dtype in QUANTIZED_FORMATS else None
+    asked = None if quantized else _export_dtype(dtype)
+    if merge or quantized or qat:
+        contents = as_trained(contents)
+    _, weights, fetch, adapter, owners, _ = contents
     pieces = [Piece(weight, _type_in_file(weight, asked)) for weight in weights]
     usual = asked or _usual_type(pieces)
     if adapter:
@@ -75,9 +74,7 @@ def export_model(
         writer: Writer = AdapterWriter(folder, usual, world, {ADAPTER_FILE: saved}, adapter)
     else:
         with world.together():
-            form = FileForm(skeleton, source, weights)
-            shards, carried = plan_shards(form, pieces)
-        writer = ModelWriter(folder, usual, world, shards, form, carried)
+            writer = _model_writer(contents, pieces, folder, usual, world, quantized)
     ranks = writer.start(overwrite)
     try:
         queues = _assign(writer.shards, ranks, owners)
@@ -94,13 +91,41 @@ def export_model(
         writer.finish()
     finally:
         writer.discard()
+    if not isinstance(writer, QuantizedWriter) or quantized == qat:
+        return None
+    survival = sum(world.gather_objects(writer.survival), Survival())
+    if survival.change and world.rank == 0:
+        log.warning("%s", survival)
+    return survival
+
+
+def _model_writer(
+    contents: Contents, pieces: list[Piece], folder: Path, dtype: torch.dtype, world: World, quantized: Any
+) -> ModelWriter:
+    """`quantized` is "source", a format, or None."""
+    skeleton, weights, *_, source = contents
+    scheme = choose_scheme(quantized, skeleton, source, weights) if quantized else None
+    form = scheme.form if scheme else FileForm(skeleton, source, weights)
+    copies = TableCopies(form, weights)
+    if scheme is None:
+        shards, carried = plan_shards(form, pieces, copies.others)
+        return ModelWriter(folder, dtype, world, shards, form, carried, copies)
+    if scheme.has_fp8_stacks and world.rank == 0:
+        log.warning(
+            "This family's files stack the experts. transformers reads such FP8 stacks only on a GPU with FP8 "
+            "arithmetic. Elsewhere it drops their scales, so give it a bf16 export there."
+        )
+    # So that these are rounded only once.
+    pieces = [piece._replace(dtype=torch.float32) if scheme.may_quantize(piece.weight) else piece for piece in pieces]
+    shards, carried = plan_shards(form, pieces, [*copies.others, *scheme.activation_scales])
+    return QuantizedWriter(folder, dtype, world, shards, form, carried, copies, scheme)
 
 
 def stream_model(
     contents: Contents, world: World, dtype: torch.dtype | str | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """A collective. The tensors of a merged export, on every rank, with one file's values in memory at a time."""
-    skeleton, weights, fetch, _, _, source = _merged(contents)
+    skeleton, weights, fetch, _, _, source = as_trained(contents)
     asked = _export_dtype(dtype)
     with world.together():
         form = FileForm(skeleton, source, weights)
@@ -156,6 +181,7 @@ def describe_model(
             "may_round": weight.is_parameter and not weight.keep_in_fp32,
         }
         | ({"packing": describe_format(weight.quant_format)} if weight.quant_format else {})
+        | ({"qat": asdict(weight.fake_quant)} if weight.fake_quant else {})
         | ({"base": references[weight]} if weight in references else {})
         for weight in weights
     ]
@@ -192,6 +218,8 @@ def export_checkpoint(
         precision = Precision.OF_PASS if record["may_round"] else Precision.FP32
         weights.append(Weight(names, [], shape, came_in, Role.FROZEN, precision, Region.whole(shape)))
         weights[-1].quant_format = QuantFormat(**record["packing"]) if "packing" in record else None
+        if qat := record.get("qat"):
+            weights[-1].fake_quant = FakeQuant(**qat | {"rounding": Rounding(**qat["rounding"])})
         references[weights[-1]] = record.get("base")
     base_reader = BaseReader(path, trust_remote_code)
 
@@ -214,7 +242,8 @@ def export_checkpoint(
 
     adapter = state["model"].get("adapter")
     contents = Contents(_rebuild(state["model"], trust_remote_code), weights, fetch, adapter and Adapter(**adapter))
-    source = None if adapter and not merge else _reopen(state["model"].get("source"))
+    is_adapter_alone = adapter and not (merge or contents.qat or dtype in ("quantized", *QUANTIZED_FORMATS))
+    source = None if is_adapter_alone else _reopen(state["model"].get("source"))
     export_model(contents._replace(source=source), world, local_path(out), dtype, overwrite, merge)
 
 
@@ -249,38 +278,7 @@ def _export_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     for name, known in DTYPES.items():
         if dtype in (name, known, str(known).removeprefix("torch.")):
             return known
-    raise OptionError(f"dtype={dtype!r} is not a choice. Use torch.float32, torch.bfloat16, torch.float16 or 'source'.")
-
-
-def _merged(contents: Contents) -> Contents:
-    """The plain model, whose fetch adds the adapter's updates. An updated weight is no longer tied to any other."""
-    if (adapter := contents.adapter) is None:
-        return contents
-    by_name = {weight.name: weight for weight in contents.weights}
-    factors = {factor for name in adapter.updates for factor in factor_names(name)}
-    originals: dict[Weight, Weight] = {}
-    for weight in (weight for weight in contents.weights if weight.name not in factors):
-        updated = [[name] for name in weight.names if name in adapter.updates]
-        groups = list(filter(None, [[name for name in weight.names if [name] not in updated], *updated]))
-        originals |= {replace(weight, names=names) if groups[1:] else weight: weight for names in groups}
-
-    def as_stored(piece: Piece) -> Piece:
-        return Piece(originals[piece.weight], piece.dtype, piece.rows)
-
-    def fetch_merged(piece: Piece, rank: int) -> torch.Tensor | None:
-        if (name := piece.weight.name) not in adapter.updates:
-            return contents.fetch(as_stored(piece), rank)
-        # The sum is rounded once. A stack's factors have a row for each expert, as the stack has.
-        terms = originals[piece.weight], *(by_name[each] for each in factor_names(name))
-        base, a, b = (contents.fetch(Piece(weight, torch.float32, piece.rows), rank) for weight in terms)
-        if base is None or a is None or b is None:
-            return None
-        scale, transposed = adapter.updates[name]
-        return base.add_((a.mT @ b.mT if transposed else b @ a).mul_(scale)).to(piece.dtype)
-
-    return contents._replace(
-        weights=list(originals),
-        fetch=fetch_merged,
-        adapter=None,
-        owners=lambda piece: contents.owners(as_stored(piece)),
+    raise OptionError(
+        f"dtype={dtype!r} is not a choice. Use torch.float32, torch.bfloat16, torch.float16 or 'source'. "
+        "An export also takes 'quantized', 'fp8', 'mxfp4' and 'int4'."
     )

@@ -46,6 +46,10 @@ class FileForm:
         if shipped.get(key) in (None, getattr(text, key, None)):
             self.carried = unused
 
+    def entry_of(self, weight: Weight) -> Entry | None:
+        """The source's first tensor of those that the weight was made from."""
+        return next((self._conversions[name].first for name in weight.names if name in self._conversions), None)
+
     def tensors(self, values: Mapping[Weight, torch.Tensor]) -> dict[str, torch.Tensor]:
         is_stock = isinstance(self.skeleton, PreTrainedModel)
         tied = self.skeleton.all_tied_weights_keys if is_stock else {}

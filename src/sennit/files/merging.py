@@ -7,7 +7,8 @@ import torch
 
 from sennit.core.world import World
 from sennit.files.adapters import AdapterFolder
-from sennit.files.export import Contents, export_model
+from sennit.files.contents import Contents
+from sennit.files.export import export_model
 from sennit.files.gather import Piece
 from sennit.files.loading import Loader
 from sennit.files.opening import open_model

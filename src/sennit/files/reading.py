@@ -14,7 +14,7 @@ from sennit.core.weights import list_weights
 from sennit.errors import ModelError
 from sennit.files.conversions import Conversion, Conversions
 from sennit.files.entries import FLOATS, Entry
-from sennit.files.quantized import Quantized
+from sennit.files.quantization.encoding import Quantized
 from sennit.kernels.dequantize.formats import QuantFormat
 
 CHUNK_ELEMENTS = 2**22

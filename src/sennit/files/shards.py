@@ -18,7 +18,9 @@ Shard = list[Piece]
 Shapes = dict[str, torch.Size]
 
 
-def plan_shards(form: FileForm, weights: Sequence[Piece]) -> tuple[dict[str, Shard], dict[str, list[Entry]]]:
+def plan_shards(
+    form: FileForm, weights: Sequence[Piece], carried: Sequence[Entry] = ()
+) -> tuple[dict[str, Shard], dict[str, list[Entry]]]:
     """By the file's name: a file for each layer, or several for a large one. Then those of the carried tensors."""
     layers: dict[str, Shard] = {}
     for piece in weights:
@@ -27,7 +29,7 @@ def plan_shards(form: FileForm, weights: Sequence[Piece]) -> tuple[dict[str, Sha
     shards: list[Any] = [shard for layer in layers.values() for shard in _divide(form, layer)]
     own = len(shards)
     size = SHARD_BYTES
-    for entry in form.carried:
+    for entry in carried:
         nbytes = math.prod(entry.shape) * TYPES[entry.dtype].itemsize
         if (size := size + nbytes) > SHARD_BYTES or len(shards) == own:
             shards.append([])
@@ -60,8 +62,8 @@ def _divide(form: FileForm, layer: Shard) -> list[Shard]:
     if _nbytes(layer) <= SHARD_BYTES:
         return [layer]
     # Some families' files join several weights in one tensor. Those weights do not convert alone, and stay together.
-    expected = _shapes_in_file(form, layer)
-    alone = {piece: _shapes_in_file(form, [piece]) for piece in layer}
+    expected = shapes_in_file(form, layer)
+    alone = {piece: shapes_in_file(form, [piece]) for piece in layer}
     uses = Counter(name for shapes in alone.values() for name in shapes)
     separate = {
         piece: shapes
@@ -81,7 +83,7 @@ def _cut_stack(form: FileForm, whole: Piece, shapes: Shapes) -> Iterator[Piece]:
     if whole.nbytes > SHARD_BYTES and len(whole.weight.shape) == 3:
         experts = range(whole.weight.shape[0])
         first = whole._replace(rows=range(1))
-        one = _shapes_in_file(form, [first])
+        one = shapes_in_file(form, [first])
         if shapes == {_renumber(name, expert): shape for expert in experts for name, shape in one.items()}:
             # A power of two, so that a run is more often all one rank's.
             length = 1 << max(0, (SHARD_BYTES // first.nbytes).bit_length() - 1)
@@ -90,7 +92,7 @@ def _cut_stack(form: FileForm, whole: Piece, shapes: Shapes) -> Iterator[Piece]:
     yield whole
 
 
-def _shapes_in_file(form: FileForm, pieces: Shard) -> Shapes:
+def shapes_in_file(form: FileForm, pieces: Shard) -> Shapes:
     """Empty if the pieces cannot be converted without others."""
     try:
         made = _convert(form, {piece: torch.empty(piece.region.shape, device="meta") for piece in pieces})

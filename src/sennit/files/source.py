@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from huggingface_hub import snapshot_download
 from sennit.errors import ModelError
 from sennit.files.entries import Entry, entries_of, find_file, weight_paths
 from sennit.files.hub import download_lock
-from sennit.files.quantized import Format, dequantized, format_of
+from sennit.files.quantization.config import Format, format_of
+from sennit.files.quantization.reading import FOR_ACTIVATIONS, dequantized
 
 log = logging.getLogger("sennit")
 WEIGHT_SUFFIXES = ("safetensors", "bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack", "onnx", "onnx_data", "npz", "ot")
@@ -37,6 +38,8 @@ class Source:
     quant_format: Format | None
     entries: list[Entry]
     """With quantized tensors as their values. There are none in a folder with no weights."""
+    activation_scales: Sequence[Entry] = ()
+    """Of a quantized model. They are not among `entries`."""
 
     @classmethod
     def open(cls, name: str, hub: dict[str, Any], with_weights: bool = True) -> "Source":
@@ -53,9 +56,11 @@ class Source:
         entries = [entry for path in paths for entry in entries_of(path)]
         folder = (file or next(iter(paths), Path(name, "config.json"))).parent.absolute()
         name = os.path.abspath(name) if os.path.isdir(name) else name
-        return cls(
-            name, hub, folder, config, quant_format, dequantized(entries, quant_format) if quant_format else entries
-        )
+        if quant_format is None:
+            return cls(name, hub, folder, config, None, entries)
+        activation_scales = [entry for entry in entries if FOR_ACTIVATIONS.search(entry.key)]
+        entries = dequantized(entries, quant_format.name, quant_format.join)
+        return cls(name, hub, folder, config, quant_format, entries, activation_scales)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Source":
         return self

@@ -18,7 +18,8 @@ from sennit.core.region import Region
 from sennit.core.weights import DTYPES, list_weights
 from sennit.core.world import World
 from sennit.errors import ModelError, StorageError
-from sennit.files.export import Contents, export_model
+from sennit.files.contents import Contents
+from sennit.files.export import export_model
 from sennit.files.gather import Piece
 from sennit.files.opening import has_vocabulary, open_model
 from sennit.model.building.from_config import build_model

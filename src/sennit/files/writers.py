@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from safetensors import SafetensorError
@@ -22,6 +22,7 @@ from sennit.files.entries import INDEX, SINGLE, TYPES, Entry
 from sennit.files.form import FileForm
 from sennit.files.gather import Piece
 from sennit.files.shards import Shard, in_file_form
+from sennit.files.table_copies import TableCopies
 
 ADAPTER_FILES = r"adapter_(config\.json|model\.safetensors)"
 
@@ -117,16 +118,23 @@ class ModelWriter(Writer):
 
     form: FileForm
     carried: dict[str, list[Entry]]
+    table_copies: TableCopies
 
     def _in_file_form(self, values: Mapping[Piece, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return in_file_form(self.form, values)
+        return in_file_form(self.form, values) | self.table_copies.tensors(values)
 
     def _carry_over(self) -> dict[str, dict[str, int]]:
         for file, entries in self.carried.items():
-            self._save(file, {entry.key: entry.read().to(TYPES[entry.dtype]) for entry in entries})
+            self._save(file, {key: tensor for entry in entries for key, tensor in self._as_stored(entry).items()})
         if self.form.source:
             self.form.source.copy_side_files(self._draft, self.folder)
         return {file: self._written[file] for file in self.carried}
+
+    def _as_stored(self, entry: Entry) -> dict[str, torch.Tensor]:
+        return {entry.key: entry.read().to(TYPES[entry.dtype])}
+
+    def _config(self) -> Any:
+        return self.form.config(self.dtype)
 
     def _describe(self, written: Mapping[str, Mapping[str, int]]) -> Path:
         draft = self._draft
@@ -134,7 +142,7 @@ class ModelWriter(Writer):
         files = {name: file for file, sizes in written.items() for name in sizes}
         (draft / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
         if isinstance(skeleton := self.form.skeleton, PreTrainedModel):
-            self.form.config(self.dtype).save_pretrained(draft)
+            self._config().save_pretrained(draft)
             if skeleton.can_generate():
                 skeleton.generation_config.to_json_file(draft / "generation_config.json")
         return draft / INDEX

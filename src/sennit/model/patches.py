@@ -24,13 +24,14 @@ class Patch(IntEnum):
     """This rank's share of the work, and its collectives."""
     LAZY_LOGITS = 3
     COMPILE = 4
-    ATTENTION_BACKEND = 5
+    FAKE_QUANT = 5
+    ATTENTION_BACKEND = 6
     """It and the next three are inside activation checkpointing, so that they hold in a block's second run too."""
-    ROUTER_REPLAY = 6
-    DOCUMENTS = 7
-    PAGING = 8
-    ACTIVATION_CHECKPOINTING = 9
-    CALLER = 10
+    ROUTER_REPLAY = 7
+    DOCUMENTS = 8
+    PAGING = 9
+    ACTIVATION_CHECKPOINTING = 10
+    CALLER = 11
     """Watches or redirects calls."""
 
 

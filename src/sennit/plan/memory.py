@@ -12,11 +12,14 @@ from sennit.core.layout import Layout
 from sennit.kernels.cross_entropy.summed import chunk_length
 from sennit.kernels.dequantize.stacks import CHUNK_ELEMENTS
 from sennit.kernels.experts.grouped_mm import DEQUANTIZED_ELEMENTS
+from sennit.model import fake_quant
 from sennit.options import Options
 from sennit.parallel.zero.plan import host_bytes, is_split, master_dtype, stored_shape
 from sennit.plan.anatomy import Anatomy, ExpertShape, ModelPiece
 from sennit.plan.workload import Workload
 
+ROUNDING_COPIES = 5
+"""Of a chunk, in fp32, that `qat` has at once."""
 ROUTE_BYTES = 28
 """The indices and the routing weight that the kernel keeps for one choice."""
 
@@ -101,7 +104,7 @@ class PlannedStep:
         return self.tokens * self.anatomy.hidden * self.anatomy.dtype.itemsize
 
     def holding(self, piece: ModelPiece) -> Holding:
-        key = self.layout, self.options.zero, self.options.offload, self.optimizer
+        key = self.layout, self.options.zero, self.options.offload, self.optimizer, self.options.qat
         if key not in piece.found:
             piece.found[key] = Holding(**self._count(piece))
         return piece.found[key]
@@ -150,12 +153,17 @@ class PlannedStep:
                 total[f"{kind}_gradients"] += 4 * size * trains
             if weight.quant_format:
                 total["dequantizing"] = max(total["dequantizing"], self._dequantizing_bytes(weight.region.shape))
+            if self.options.qat and piece.is_block and len(weight.shape) > 1:
+                # The rounded copy, and its gradient.
+                total["rounded"] += 2 * (weight.gathered_shape or weight.region.shape).numel() * dtype.itemsize
             total["stored"] += size * master.itemsize * on_device
             gets_muon = self.optimizer == "muon" and piece.is_block and len(weight.shape) > 1
             total["moments"] += (4 if weight.may_split or gets_muon else 8) * size * trains * on_device
             total["updated_on_device"] += size * trains * on_device
             total["on_host"] += host_bytes(weight, dtype)
             total["updated_on_host"] += size * trains * weight.is_on_host
+        if rounded := total.pop("rounded", 0):
+            total["dequantizing"] = rounded + ROUNDING_COPIES * 4 * min(fake_quant.CHUNK_ELEMENTS, rounded)
         return total
 
     def _dequantizing_bytes(self, stack: torch.Size) -> int:

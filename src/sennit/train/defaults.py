@@ -7,29 +7,35 @@ from typing import Any
 
 from sennit.core.layout import Layout
 from sennit.errors import OptionError
+from sennit.options import QUANTIZED_FORMATS
 from sennit.train.objectives.base import Objective
 from sennit.train.settings import DEFAULT_BATCH, Job
 
 KEPT_IN_IDENTITY = ("batch", "seq_len", "lr", "optimizer")
+QAT_FOR_EXPORT = {"quantized": "source"} | {name: name for name in QUANTIZED_FORMATS}
 
 
 def with_stored_values(job: Job, identity: Mapping[str, Any], options: Mapping[str, Any]) -> Job:
     """A resumed run keeps what it started with, whatever the defaults are by now."""
     stored = {name: identity[name] for name in KEPT_IN_IDENTITY} | {"export_dtype": options.get("export_dtype")}
     left_out: Any = {name: value for name, value in stored.items() if getattr(job.settings, name) is None}
-    return replace(job, settings=replace(job.settings, **left_out))
+    qat = job.options.qat or identity["qat"]
+    return replace(job, settings=replace(job.settings, **left_out), options=replace(job.options, qat=qat))
 
 
 def with_defaults(job: Job, is_new: bool) -> Job:
     """All but the rate, which waits for the number of steps, and the length, which the data gives."""
     settings = job.settings
-    defaults: dict[str, Any] = {"batch": DEFAULT_BATCH, "export_dtype": "source"}
+    qat: Any = job.options.qat
+    if is_new and qat is None:
+        qat = QAT_FOR_EXPORT.get(str(settings.export_dtype))
+    defaults: dict[str, Any] = {"batch": DEFAULT_BATCH, "export_dtype": "quantized" if qat else "source"}
     if not settings.auto:
         defaults["optimizer"] = "adamw"
     if is_new and settings.steps is None:
         defaults["epochs"] = 1.0
     left_out = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
-    return replace(job, settings=replace(settings, **left_out))
+    return replace(job, settings=replace(settings, **left_out), options=replace(job.options, qat=qat))
 
 
 def with_rate(job: Job, objective: Objective, is_adapter: bool, steps: int) -> Job:

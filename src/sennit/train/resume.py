@@ -15,7 +15,7 @@ RATES = ("lr_schedule", "cooldown", "min_lr", "adam_beta1", "adam_beta2", "adam_
 RECIPE = (
     *("batch", "seq_len", "lr", "warmup", "weight_decay", "trainable", "seed", "override", "clip"),
     *("balance", "balance_weight", "bias_rate", "z_weight", "lora_rank", "lora_alpha", "lora_targets", "add_token"),
-    *("quantize", "optimizer", "objective", "dpo_beta", "dpo_loss", "warmup_steps", "lora_dropout"),
+    *("quantize", "optimizer", "objective", "dpo_beta", "dpo_loss", "warmup_steps", "lora_dropout", "qat"),
     *RATES,
 )
 SAMPLED_BYTES = 4096
@@ -47,7 +47,7 @@ class Position:
         earlier = {"lora_targets": (), "add_token": (), "train_vision": not stored["identity"].get("trainable")}
         earlier |= {"quantize": None, "optimizer": "adamw", "objective": "sft"}
         earlier |= {name: getattr(Settings, name) for name in RATES}
-        earlier |= {"warmup_steps": None, "lora_dropout": 0.0}
+        earlier |= {"warmup_steps": None, "lora_dropout": 0.0, "qat": None}
         known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
         known.setdefault("fills_last_step", "end" not in stored)
         return cls(**known | {"identity": earlier | stored["identity"]})

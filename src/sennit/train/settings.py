@@ -30,6 +30,7 @@ def _split_at_commas(hint: type, tokens: Sequence[Token]) -> tuple[int | str, ..
     return tuple(map(int, items))
 
 
+ExportType = Literal["fp32", "bf16", "fp16", "source", "quantized", "fp8", "mxfp4", "int4"]
 WITH_COMMAS = Parameter(converter=_split_at_commas, json_list=False)
 
 
@@ -118,8 +119,8 @@ class Settings:
     """KEY=VALUE to change in the model's config. The value is JSON or plain text. Repeat the flag for more."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
-    export_dtype: Literal["fp32", "bf16", "fp16", "source"] | None = None
-    """The type of the exported weights. By default the source's, or the resumed run's. fp32 keeps every digit."""
+    export_dtype: ExportType | None = None
+    """The type of the exported weights. By default the source's. A quantized one turns qat on for a new run."""
     eval_every: int | None = None
     """Steps between measurements of the held-out loss. It is always measured at the start and at the end."""
     sample_prompts: Path | None = None

@@ -20,7 +20,7 @@ from sennit.core.layout import Layout
 from sennit.errors import DataError, ModelError, OptionError
 from sennit.files.adapters import AdapterFolder
 from sennit.files.opening import open_model, read_config
-from sennit.files.quantized import format_of
+from sennit.files.quantization.config import format_of
 from sennit.model.building.from_config import config_levels, with_overrides
 from sennit.model.structure import refuse_layer_drop
 from sennit.model.traits import inner_stock_models
@@ -90,6 +90,11 @@ def verify(
             make_model = make_unmodified = partial(seeded_model, config, trust_remote_code)
         rows = 2 * layout.dp * (settings.micro_batch or settings.rows_together) + settings.rows_together
         batches = batches or [ragged_batch(rows, 11, config.get_text_config().vocab_size)]
+    if settings.qat:
+        raise OptionError(
+            "verify cannot check qat, whose rounding may turn a difference in the last bit into a whole step of the "
+            "format. Verify the same layout without qat."
+        )
     # The checks turn all randomness off, and so would not meet this refusal.
     levels = config_levels(config).values() if not isinstance(model, nn.Module) else model.modules()
     for level in levels if nproc > 1 else ():

@@ -72,6 +72,9 @@ class BaseReader:
         else:
             weight.master = weight.values = torch.empty(like.shape)
         read_into(weight, source.files, name)
+        if not quant_format and fingerprint(weight) != reference["fingerprint"]:
+            # A bf16 run keeps in bf16 what it has dequantized.
+            weight.master.copy_(weight.master.to(like.dtype))
         if fingerprint(weight) != reference["fingerprint"]:
             raise _another_base(self._checkpoint, like, reference)
         return weight

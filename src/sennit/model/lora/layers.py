@@ -49,14 +49,17 @@ def without_updates(model: nn.Module) -> Iterator[None]:
 
 class AdaptedLinear(nn.Module):
     lora_dropout: float
+    lora_scales: dict[str, float]
 
     def add_update(self, output: Tensor, input: Tensor) -> Tensor:
         a, b = factors(self, "weight")
+        if a is None:
+            return output  # `qat` has merged it into the weight.
         return output + F.linear(F.linear(F.dropout(input, self.lora_dropout, self.training), a), b)
 
     def forward(self, input: Tensor) -> Tensor:
         is_plain = getattr(super().forward, "__func__", None) is nn.Linear.forward and type(input) is Tensor
-        if is_plain and input.is_cuda and not torch.is_autocast_enabled("cuda"):
+        if is_plain and "weight" in self.lora_scales and input.is_cuda and not torch.is_autocast_enabled("cuda"):
             return _linear_onto_update(self, input)
         return self.add_update(super().forward(input), input)
 
@@ -89,7 +92,8 @@ def adapt_weight(module: nn.Module, weight: str) -> None:
 
 def _show_sum(weight: str, module: nn.Module, _inputs: Any) -> None:
     a, b = factors(module, weight)
-    vars(module)[weight] = getattr(module, weight) + b @ a
+    if a is not None:
+        vars(module)[weight] = getattr(module, weight) + b @ a
 
 
 def _hide_sum(weight: str, module: nn.Module, *_: Any) -> None:

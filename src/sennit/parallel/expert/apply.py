@@ -15,6 +15,7 @@ from sennit.kernels.dispatch.operation import Dispatch
 from sennit.kernels.experts.main_grad import MainGrad
 from sennit.kernels.table import KernelTable
 from sennit.model.dense_experts import has_row_for_each_choice
+from sennit.model.lora.layers import factor_names
 from sennit.model.structure import joined
 from sennit.parallel.blueprint import Blueprint
 from sennit.parallel.expert.layer import ShardedExperts, ShardedList, ShardedStacks
@@ -67,6 +68,8 @@ class ExpertParallel:
         """Gives an untied stack of experts a main gradient: an fp32 buffer that the kernel accumulates into."""
         for layer, stacks in self.stacks.items() if weight.is_expert and len(weight.slots) == 1 else ():
             for name in (name for name in layer.stacked.kernel_names if stacks[name] is weight):
+                if weight.fake_quant and factor_names(name)[0] in stacks:
+                    return None  # The merged factors get their gradients from this one, through autograd.
                 self.main_grads.append(
                     layer.stacked.main_grads.setdefault(name, MainGrad(weight.master, torch.float32))
                 )

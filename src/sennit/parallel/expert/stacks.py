@@ -50,10 +50,15 @@ class Stacked:
         """From now on the table's kernel runs these experts. `stacks` are the records of `names`."""
         module = self._module
         up, down = (stacks[name] for name in self.kernel_names[:2])
-        self.quant_formats = up.quant_format, down.quant_format
+        # With `qat` the kernel gets plain stacks, into which any adapter has been merged.
+        self.quant_formats = tuple(None if stack.fake_quant else stack.quant_format for stack in (up, down))
         experts, first, hidden = up.shape
         first, hidden = (hidden, first) if module.is_transposed else (first, hidden)
         low_ranks = [stacks.get(factor_names(name)[0]) for name in self.kernel_names[:2]]
+        is_merged = [
+            a is not None and stack.fake_quant is not None for a, stack in zip(low_ranks, (up, down), strict=True)
+        ]
+        low_ranks = [None if merged else a for a, merged in zip(low_ranks, is_merged, strict=True)]
         operation = Experts(
             torch.float32 if up.keep_in_fp32 else dtype,
             experts=-(-experts // ranks),
@@ -62,7 +67,7 @@ class Stacked:
             width=down.shape[1 if module.is_transposed else 2],
             k=1 if self._has_norm else k,
             gate=self._activation.gate,
-            trains=up.trainable or down.trainable,
+            trains=up.trainable or down.trainable or any(is_merged),
             transposed=module.is_transposed,
             biased=module.has_bias,
             ranks=tuple(a.shape[1] if a else 0 for a in low_ranks) if any(low_ranks) else (),

@@ -55,6 +55,7 @@ class Dpo(Objective):
         self, corpus: Mix, batch_size: int, engine: Engine, start: Position, folder: RunFolder
     ) -> BatchSource:
         weights = " ".join(str(start.identity[key]) for key in ("model", "override", "quantize"))
+        weights += start.identity["qat"] or ""
         source = PairsWithReference(corpus, batch_size, weights)
         if start.step:
             source.load(folder.reference, engine.rank_state.world)
