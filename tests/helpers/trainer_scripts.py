@@ -218,7 +218,7 @@ class Callback(transformers.TrainerCallback):
 def squared_loss(outputs, labels, num_items_in_batch):
     logits = outputs.logits if labels.ndim == 1 else outputs.logits[:, :-1].flatten(0, 1)
     losses = F.cross_entropy(logits, labels if labels.ndim == 1 else labels[:, 1:].flatten(), reduction="none")
-    return losses.square().sum() / num_items_in_batch.clamp(min=1)
+    return losses.square().sum() / (7 if num_items_in_batch is None else num_items_in_batch.clamp(min=1))
 
 
 def choose(logits, _labels):

@@ -100,6 +100,12 @@ class Trainer(Steps, Checkpoints, Evaluation):
         with replaced(self.model, **switches):
             return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
 
+    def _get_train_sampler(self, *arguments: Any, **keywords: Any) -> Any:
+        """`group_by_length` sorts runs of rows whose length follows from the number of batches in a step."""
+        batches = self.args.gradient_accumulation_steps * self.args.world_size
+        with replaced(self.args, gradient_accumulation_steps=batches):
+            return super()._get_train_sampler(*arguments, **keywords)
+
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         return super().set_initial_training_values(args, Rounds(dataloader, self.engine).as_loader())
 

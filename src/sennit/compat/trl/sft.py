@@ -1,5 +1,6 @@
 """TRL's SFTTrainer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import trl
@@ -7,6 +8,7 @@ from torch import nn
 from trl.trainer import sft_trainer
 
 from sennit.batching.batch import Batch
+from sennit.batching.micro_batches import MicroBatch
 from sennit.compat.transformers.losses import NextTokenLoss, TrainerLoss
 from sennit.compat.trl.common import HONOURED_BY_BOTH, TrlTrainer
 
@@ -27,6 +29,12 @@ class SFTTrainer(TrlTrainer, trl.SFTTrainer):
         if self.compute_loss_func is not None or (self.label_smoother is not None and not is_dft):
             return super()._choose_loss(model)
         return self._with_balance(NextTokenLoss(model, is_dft), model)
+
+    def _micro_batches(
+        self, batches: dict[int, Batch], num_items: Mapping[int, int | None], count: int
+    ) -> list[MicroBatch]:
+        """In evaluation, TRL gives a loss no count."""
+        return super()._micro_batches(batches, num_items if self.model.training else dict.fromkeys(num_items), count)
 
     def _has_loss(self, batch: Batch) -> bool:
         return True
