@@ -350,7 +350,7 @@ def run(script, source, folder, is_ours):
                     trainer.args.max_steps = steps + 2
                     train(resume_from_checkpoint=True)
                 elif call == "evaluate":
-                    record["results"].append(trainer.evaluate(metric_key_prefix="again")["again_loss"])
+                    record["results"].append(trainer.evaluate(metric_key_prefix="again").get("again_loss", -1))
                 elif call == "predict" and script.kind in ("causal", "classifier"):
                     output = trainer.predict(data(script, range(201, 206)))
                     record["results"] += [output.metrics["test_loss"], output.metrics["test_accuracy"]]
