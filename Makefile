@@ -15,7 +15,7 @@ OLDEST_PYTHON ?= python3.12
 NEWEST_PYTHON ?= python3.11
 
 .PHONY: test-versions test-oldest test-newest
-.PHONY: gpu-count docs bench bench-real models templates setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
+.PHONY: gpu-count docs bench bench-prefixes bench-real models templates setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
 
 setup: $(READY)
 
@@ -88,6 +88,9 @@ models: $(READY)
 
 bench: .venv-deepspeed/.ready
 	$(WITH_DEEPSPEED) $(BIN)/python benchmarks/step.py $(ARGS)
+
+bench-prefixes: $(READY)
+	PYTHONPATH=tests/helpers $(BIN)/python benchmarks/prefixes.py $(ARGS)
 
 bench-real: $(READY)
 	$(BIN)/python benchmarks/real_job.py $(ARGS)

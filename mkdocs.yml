@@ -17,6 +17,7 @@ nav:
       - small-machines.md
       - long-rows.md
       - post-training.md
+      - prefixes.md
       - quantized.md
       - trainer.md
       - moving.md

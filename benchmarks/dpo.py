@@ -1,6 +1,6 @@
 """A DPO step beside TRL's at each of its settings. Both have the reference's log-probabilities already.
 
-Run `python benchmarks/dpo.py`. It exits with 1 unless Sennit is 1.3 times as fast as the fastest.
+Run `python benchmarks/dpo.py`. It exits with 1 unless Sennit is twice as fast as the fastest.
 """
 
 import itertools
@@ -22,7 +22,7 @@ import sennit
 from sennit.core.launch import run_ranks
 from sennit.losses.preference import PreferenceLoss, count_pairs
 
-PAIRS, PROMPT, ANSWER, WORDS, STEPS, WARM_UP, ROUNDS, TARGET = 4, 192, 64, 8192, 6, 2, 3, 1.3
+PAIRS, PROMPT, ANSWER, WORDS, STEPS, WARM_UP, ROUNDS, TARGET = 4, 192, 64, 8192, 6, 2, 3, 2.0
 SIZES = {"hidden_size": 512, "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
 SIZES |= {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 192, "vocab_size": WORDS}
 IDS = torch.randint(1, WORDS, (PAIRS, 2, PROMPT + ANSWER), generator=torch.manual_seed(0))

@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
+import reference
 import sennit
 from installed_families import UNCHECKED, moe_families, multimodal_moe_families, sample_config
 from packed import assert_documents_equal, packed_batches
@@ -30,11 +31,12 @@ from sennit.verification.compare import Trial, run_trial
 from sennit.verification.samples import ragged_batch, without_randomness
 from shipped import RELEASES, write_release
 from shipped_checks import check_command, check_export, check_gradients
+from trees import tree_batch
 
 DENSE = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "gpt2", "bert"]
 MULTIMODAL = [name + "+vision" * (name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) for name in multimodal_moe_families()]
 """With "+vision", a family that also has a class for text alone is built as its multimodal one."""
-COLUMNS = ["ep", "tp-pp", "cp", "gpu", "files"]
+COLUMNS = ["ep", "tp-pp", "cp", "shared", "gpu", "files"]
 BATCH = ragged_batch(3, 11, 100)
 INTRODUCTION = """# Models
 
@@ -46,6 +48,8 @@ experts interface, then the multimodal MoE ones and some dense ones, and shrinks
 - **TP** and **PP**: equal with `ep=2, tp=2, pp=2` on 4 ranks. Where that is refused, each is tried without the other.
 - **CP**: equal with `cp=2, ep=2` on 2 ranks, on padded rows whose length is odd.
 - **Packed**: in the same layout, packed rows give each document's own loss and gradients.
+- **Shared**: with `ep=2`, rows that [share their prefixes](prefixes.md) give the loss and gradients of the rows alone.
+  Where it says apart, the family's trial has denied it, and its rows run as they were given.
 - **GPU defaults**: in bf16 with `zero=1` on 2 ranks, each with three micro-batches, it is
   [within rounding](verify.md#in-16-bits) of one process. The figures are the error that came closest to its
   bound, and that bound. These are a GPU's settings, not a GPU.
@@ -59,8 +63,8 @@ Two families' results follow the processor's rounding. The shrunk Gemma-4 magnif
 
 {summary}
 
-| family | EP | TP | PP | CP | packed | GPU defaults | files | whole under TP | mixers |
-|---|---|---|---|---|---|---|---|---|---|
+| family | EP | TP | PP | CP | packed | shared | GPU defaults | files | whole under TP | mixers |
+|---|---|---|---|---|---|---|---|---|---|---|
 """
 SHIPPED = """
 ## As their makers ship them
@@ -124,6 +128,27 @@ def packed(config: transformers.PreTrainedConfig, ep: int) -> str:
     return "equal"
 
 
+def train_on_tree(config: transformers.PreTrainedConfig, ep: int) -> str:
+    model, alone, batch = quiet_model(config), quiet_model(config), tree_batch(0)
+    engine = sennit.parallelize(model, reference.sgd(model), ep=ep, balance="none")
+    report = engine.forward_backward(batch)
+    if not report.shared_tokens:
+        return "apart"
+    gradients = engine.full_gradients()
+    if engine.rank == 0:
+        (expected,) = reference.train(alone, reference.sgd(alone), [batch], balanced=False)
+        assert abs(report.loss - expected.loss) <= 1e-5 * expected.loss
+        reference.assert_equal_tensors(gradients, expected.gradients)
+    return "equal"
+
+
+def shared(config: transformers.PreTrainedConfig, ep: int) -> str:
+    try:
+        return run_ranks(train_on_tree, 2, config, ep, timeout=300, on_cpu=True)[0]
+    except sennit.SennitError as error:
+        return f"DIFFERENT: {error}"
+
+
 def mixers(config: transformers.PreTrainedConfig) -> str:
     found = DocumentTrials(build_model(copy.deepcopy(config), False, {})).packing
     return ", ".join(sorted({f"`{mixer.name}`" for mixer in found.evidence.values()})) if found else ""
@@ -167,6 +192,8 @@ def check_family(config: transformers.PreTrainedConfig, ep: int, columns: list[s
     if "cp" in columns:
         results["cp"] = compare(config, 2, ep=ep, cp=2)
         results["packed"] = results["cp"] if results["cp"].startswith("refused") else packed(config, ep)
+    if "shared" in columns:
+        results["shared"] = shared(config, ep)
     if "gpu" in columns:
         outcome = compare(config, 2, ragged_batch(6, 11, 100), precision="bf16", zero=1, micro_batch=1)
         results["gpu"] = outcome.replace("refused", "REFUSED", 1)
@@ -206,13 +233,13 @@ def main() -> int:
         results[family] = result = check_family(config, 1 if family in DENSE else 2, arguments.columns)
         print(family, {kind: text for kind, text in result.items() if text != "equal"} or "equal", flush=True)
         if arguments.out:
-            cells = [result[kind].partition(":")[0] for kind in ("ep", "tp", "pp", "cp", "packed", "gpu", "files")]
+            cells = [result[kind].partition(":")[0] for kind in ("ep", "tp", "pp", "cp", "packed", *COLUMNS[3:])]
             rows.append(f"| {' | '.join([family, *cells, whole_under_tp(config), mixers(config)])} |\n")
             refusals = (result[kind] for kind in ("all", "cp") if result[kind].startswith("refused"))
             reasons += [f"- {family}: {text.removeprefix('refused: ')}\n" for text in refusals]
     checked = [results[family] for family in moe if family in results]
     labels = {"ep": "under EP", "all": "under EP, TP and PP", "cp": "under CP", "packed": "packed"}
-    labels |= {"gpu": "with a GPU's defaults", "files": "via files"}
+    labels |= {"shared": "with shared prefixes", "gpu": "with a GPU's defaults", "files": "via files"}
     counts = [
         f"{sum(each[kind].startswith(('equal', 'passes')) for each in checked)} {label}"
         for kind, label in labels.items()

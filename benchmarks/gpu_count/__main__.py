@@ -18,6 +18,7 @@ import transformers
 from ledger import BANDWIDTH, FLOPS, LINK
 from step import LAYERS, LENGTH, ROWS_FOR_A_RANK, Case, config, count
 
+from prefix_jobs import JOBS
 from sennit.model.lora import add_lora
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
@@ -46,6 +47,9 @@ CASES = {
     "global-balance": FULL.but(balance="global"),
     "dpo": replace(LORA.but(micro_batch=2, rows_together=2), dpo=True),
 }
+for job in JOBS:
+    CASES[job] = replace(RECIPE.but(micro_batch=None, rows_together=2), job=job, dpo=job == "pairs")
+    CASES[f"{job}-apart"] = CASES[job].but(share_prefixes=False)
 
 
 def whole_model(one: dict, two: dict) -> dict[str, Counter]:
@@ -88,7 +92,7 @@ def main() -> None:
             update = sum(each for key, each in seconds.items() if any(map(key.__contains__, in_update)))
             figures = [seconds.total() * 1e3, case.target, update * 1e3, totals["launches"], found["calls"].total()]
             figures += [totals["waits"], totals["peak"] / 2**30]
-            is_planned = case.keywords()["kernels"] == "triton" and not case.ships_in
+            is_planned = case.keywords()["kernels"] == "triton" and not (case.ships_in or case.job)
             if is_planned:
                 at_count, by_default = planned(case, counted), planned(case, usual)
                 figures += [sum(at_count.memory) / 2**30, at_count.seconds * 1e3, by_default.seconds * 1e3]

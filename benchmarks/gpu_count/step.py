@@ -14,6 +14,8 @@ from ledger import Ledger
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import sennit
+from prefix_jobs import JOBS
+from sennit.kernels import attention, branch_attention
 from sennit.kernels.dequantize.formats import QuantFormat
 from sennit.losses.preference import PreferenceLoss, count_pairs
 from sennit.model.lora import add_lora
@@ -39,6 +41,8 @@ class Case:
     optimizer: str = "adamw"
     ships_in: str | None = None
     dpo: bool = False
+    job: str | None = None
+    """One of `prefix_jobs`, in place of rows that share nothing."""
     capability: tuple[int, int] = (9, 0)
     target: int | None = None
 
@@ -73,6 +77,8 @@ def count(case: Case, layers: int) -> dict:
         dist.init_process_group("fake", rank=0, world_size=case.ranks, store=FakeStore())
     ids = torch.randint(1000, (ROWS_FOR_A_RANK * case.ranks, LENGTH))
     batch = {"input_ids": ids, "labels": ids} | ({"reference_log_probs": torch.zeros(len(ids))} if case.dpo else {})
+    if case.job:
+        batch = JOBS[case.job].batch(ROWS_FOR_A_RANK * case.ranks, 1000)
     gpu = StandIn(case.capability)
     ledgers = [Ledger(gpu, case.ranks)]
     with ExitStack() as stack:
@@ -89,7 +95,7 @@ def count(case: Case, layers: int) -> dict:
         ledgers[0] = ledger = Ledger(gpu, case.ranks)
         with ledger:
             if case.dpo:
-                engine.log_probs({"input_ids": ids, "labels": ids})  # The reference's, as in a first epoch.
+                engine.log_probs(batch)  # The reference's, as in a first epoch.
             assert not engine.step(batch).skipped
     totals = {"launches": ledger.launches, "waits": len(gpu.waits), "peak": gpu.peak_bytes}
     return {"seconds": ledger.seconds, "calls": ledger.calls, "totals": totals}
@@ -122,6 +128,24 @@ def _patches(case: Case, ledgers: list[Ledger]):
     def resize(storage, size, real=torch.UntypedStorage.resize_):
         return storage if getattr(storage, "is_hollow", False) else real(storage, size)
 
+    class Varlen(torch.autograd.Function):
+        """The stand-in computes it through one mask over all documents, which would count far too much."""
+
+        @staticmethod
+        def forward(ctx, query, key, value, lengths, key_lengths, _pattern):
+            pairs = sum(own * (keys - own / 2) for own, keys in zip(lengths, key_lengths, strict=True))
+            ctx.flops, ctx.moved = 4 * query.shape[1:].numel() * pairs, 2 * (query.nbytes + key.nbytes)
+            ctx.save_for_backward(query, key, value)
+            ledgers[0].note("varlen attention", ctx.flops, ctx.moved)
+            return torch.empty_like(query)
+
+        @staticmethod
+        def backward(ctx, _gradient):
+            ledgers[0].note("varlen attention backward", 2.5 * ctx.flops, 2 * ctx.moved)
+            return *map(torch.empty_like, ctx.saved_tensors), None, None, None
+
+    yield attention, "attend_varlen", Varlen.apply
+    yield branch_attention, "attend_varlen", Varlen.apply
     yield triton.JITFunction, "run", launch
     yield dist, "all_to_all_single", all_to_all
     yield dist, "all_gather_object", gather_objects

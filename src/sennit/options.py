@@ -73,6 +73,8 @@ class Options:
     """Run the dense parts of each block through torch.compile."""
     kernels: Literal["auto", "torch", "triton"] = "auto"
     """On a GPU: the fastest kernels that pass a trial there, PyTorch's operators alone, or Sennit's Triton kernels."""
+    share_prefixes: bool = True
+    """Compute once the tokens that the rows of a pass have in common from their start. The result is the same."""
     schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = "1f1b"
     """The order in which a pipeline runs its micro-batches."""
     cut: tuple[int, ...] | None = None

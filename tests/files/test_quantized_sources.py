@@ -1,4 +1,4 @@
-"""NVFP4, MXFP8, and FP8 under DeepSeek-V4's and Mistral's names. The files are written from the formats' definitions."""
+"""NVFP4, MXFP8, and FP8 under DeepSeek-V4's and Mistral's names. The files follow the formats' definitions."""
 
 import json
 import re

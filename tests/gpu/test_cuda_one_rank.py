@@ -15,6 +15,7 @@ from parity import TOLERANCE, train_engine, train_reference
 from sennit.kernels.experts.function import fused_experts
 from sennit.kernels.experts.grouped import GroupedBackend
 from sennit.kernels.experts.reference import reference_experts
+from trees import tree_batch
 
 pytestmark = pytest.mark.gpu
 
@@ -65,3 +66,15 @@ def test_an_opened_model_learns_and_exports(tmp_path):
     assert engine.device.type == "cuda" and losses[-1] < losses[0] / 2
     exported = type(model).from_pretrained(tmp_path / "out")
     torch.testing.assert_close(dict(exported.named_parameters()), engine.full_parameters(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_shared_prefixes_give_the_log_probabilities_of_the_rows_alone(family, window):
+    results = []
+    for shares in (True, False):
+        model = tiny_model(family, **{"sliding_window": window} if window else {})
+        engine = sennit.parallelize(model, None, precision="bf16", kernels="torch", share_prefixes=shares)
+        assert (engine.evaluate(tree_batch(0)).shared_tokens > 0) == shares
+        results.append(engine.log_probs(tree_batch(0)))
+    assert (results[0] - results[1]).norm() < 0.02 * results[1].norm()

@@ -368,12 +368,14 @@ class StandIn(TorchDispatchMode):
             assert gqa in ({}, {"enable_gqa": True}) and (gqa or query.shape == key.shape)
             assert key.shape == value.shape and query.shape[-1] % 8 == 0 and window_size[1] == 0
             with self._setting(is_cpu_check=True):
-                lengths = torch.diff(bounds)
-                assert torch.equal(bounds, key_bounds) and longest == longest_key == int(lengths.max())
-                places = torch.arange(len(query), device=query.device)
+                assert (longest, longest_key) == (int(bounds.diff().max()), int(key_bounds.diff().max()))
+                places, key_places = (torch.arange(len(each), device=query.device) for each in (query, key))
                 documents = torch.bucketize(places, bounds, right=True)
-            ages, oldest = places[:, None] - places, window_size[0] if window_size[0] >= 0 else len(query)
-            sees = (documents[:, None] == documents) & (ages >= 0) & (ages <= oldest)
+                key_documents = torch.bucketize(key_places, key_bounds, right=True)
+                # As in flash attention, a document's last query belongs to its last key.
+                places = places + (key_bounds - bounds)[documents]
+            ages, oldest = places[:, None] - key_places, window_size[0] if window_size[0] >= 0 else len(key)
+            sees = (documents[:, None] == key_documents) & (ages >= 0) & (ages <= oldest)
             self.varlen_calls += 1
             heads_first = (each.transpose(0, 1)[None] for each in (query, key, value))
             return F.scaled_dot_product_attention(*heads_first, sees, scale=scale, **gqa)[0].transpose(0, 1)

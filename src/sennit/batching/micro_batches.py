@@ -4,7 +4,7 @@ Every rank must run the same number of passes, since each pass has collectives. 
 runs fillers: real rows whose loss is multiplied by zero.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,8 +16,11 @@ from sennit.batching.images import with_images_joined
 from sennit.core.groups import Groups
 from sennit.core.layout import even_share
 from sennit.core.world import World
+from sennit.model.documents.tree import PrefixTree
 from sennit.options import Options
 
+Work = Callable[[Batch], tuple[int, int]]
+"""Gives the tokens that a pass on some rows computes, and those that it saves by sharing prefixes."""
 FILLER = -1
 """The number of a micro-batch that has no place in the batch."""
 
@@ -32,6 +35,8 @@ class MicroBatch:
     """What its summed loss is multiplied by. By default that is one over the whole batch's count."""
     term_share: float | None = None
     """What its balance terms are multiplied by. By default that is its share of the whole batch's tokens."""
+    tree: PrefixTree | None = None
+    """If its documents share their prefixes."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,17 @@ def default_micro_batch(rows: int, ranks: int, stages: int, together: int = 1) -
     return max(1, -(-rows // (ranks * passes * together))) * together
 
 
+def deal(sizes: Sequence[int], ranks: int) -> list[list[int]]:
+    """Each rank's micro-batches. Ranks wait for each other in every pass, so those of like size run side by side."""
+    by_size = sorted(range(len(sizes)), key=lambda number: -sizes[number])
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    for start in range(0, len(by_size), ranks):
+        lightest_first = sorted(hands, key=lambda hand: sum(sizes[number] for number in hand))
+        for hand, number in zip(lightest_first, by_size[start : start + ranks], strict=False):
+            hand.append(number)
+    return hands
+
+
 class Batcher:
     def __init__(self, world: World, groups: Groups, options: Options) -> None:
         self._world = world
@@ -78,7 +94,7 @@ class Batcher:
         """For an objective that depends on which rows share a pass. That must then not follow the layout."""
         self.micro_batch = self.micro_batch or self.together
 
-    def cut(self, checked: CheckedBatch, count: float) -> RankBatch:
+    def cut(self, checked: CheckedBatch, count: float, work_of: Work | None = None) -> RankBatch:
         """`count` is that of `checked.batch`. For a local batch, this is a collective."""
         if checked.first_rows is None:
             return NO_ROWS
@@ -89,13 +105,17 @@ class Batcher:
         tokens = count_tokens(batch) if rows else 0
         if checked.local:
             all_pieces, counts, all_tokens = self._of_each_data_rank(pieces, count, tokens)
-            mine = range(pieces)
+            mine: Sequence[int] = range(pieces)
             first_number = int(sum(all_pieces[: self._data.index]))
             passes = int(max(all_pieces))
             count = sum(counts)
             tokens = int(sum(all_tokens))
         else:
             mine = even_share(pieces, self._data.size, self._data.index)
+            if work_of and pieces > self._data.size > 1:
+                work = [work_of(take_rows(batch, start, start + size)) for start in range(0, rows, size)]
+                if any(saved for _, saved in work):
+                    mine = deal([computed for computed, _ in work], self._data.size)[self._data.index]
             first_number = 0
             passes = -(-pieces // self._data.size)
         micro_batches = []

@@ -129,6 +129,7 @@ def plan(
     from sennit.plan.search import Estimate, Saving, best_layouts, savings
     from sennit.train.model import require_trainable
     from sennit.train.objectives import OBJECTIVES
+    from sennit.train.target import why_apart
 
     kind = OBJECTIVES[objective]
     options = replace(options, rows_together=kind.rows_per_example)
@@ -174,6 +175,7 @@ def plan(
     passed_on += [("override", each) for each in override]
     passed_on += [("objective", objective)] * (objective != "sft") + [("balance", balance)] * (balance != "model")
     described = describe(estimates, all_tokens, _flags(passed_on) + " --trust-remote-code" * trust_remote_code)
+    described["runs_apart"] = why_apart(build_model(deepcopy(config), trust_remote_code, {}).train())
     if offload is None and {"optimizer", "weights"} & {*estimates[0].step.options.offload}:
         described["without_offload"] = without_offload()
     print(json_format.dumps(described, indent=2) if json else as_text(described))

@@ -223,3 +223,7 @@ def remove_state_dict_hooks(unit: Any) -> None:
         *(parameter._post_load_hook_handle for parameter in group.fsdp_params),
     ):
         hook.remove()
+
+
+def forward_hooks_of(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -56,6 +56,10 @@ class Target:
     base_stop_ids: tuple[int, ...] | None = None
     """For an adapter: where its base model's generation stops."""
     pads_left: bool = False
+    packs_chats_whole: bool = False
+    """Whether the documents of a chat go into one sequence, in which their common tokens count once."""
+    runs_apart: str | None = field(default=None, repr=False)
+    """Why the run does not share prefixes, if it does not."""
 
     @property
     def longest(self) -> int:
@@ -177,6 +181,7 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
         packer = (PairPacker if is_paired else Packer)(
             tokens, bounds, seq_len, target.longest, options.packing, target.separates_documents, notes
         )
+        packer.keeps_chats_whole = target.packs_chats_whole
         packer.add_all(documents, images.add if images else None)
         sequences = packer.sequences
         learned = packer.learned
@@ -206,10 +211,14 @@ def _write(folder: Path, data: Dataset, target: Target, options: DataOptions) ->
         "sequences": sequences,
         "seq_len": seq_len,
         "longest_sequence": max(seq_len, min(int(lengths[-1]), target.longest) if seen["chats"] else 0),
+        "longest_apart": packer.longest_apart,
+        "shared": packer.shared,
         "answers_lost": packer.lost + labeller.lost,
         "answers": int(packer.answers_by_place.sum()) + labeller.lost,
         "answers_by_place": packer.answers_by_place.tolist(),
-        "filled": min(1.0, packer.tokens / packer.sequences / seq_len / (1 + is_paired)),
+        "filled": min(
+            1.0, (packer.tokens - packer.shared * (not is_paired)) / packer.sequences / seq_len / (1 + is_paired)
+        ),
         "is_paired": is_paired,
         "held_out": held_out,
         "shares_sequences": packer.shares_sequences,

@@ -75,7 +75,9 @@ class Mix:
 
     @property
     def longest_sequence(self) -> int:
-        return max(part.corpus.facts["longest_sequence"] for part in self.parts)
+        """In the tokens that a pass computes."""
+        names = ["longest_sequence", "longest_apart"] if self.target.runs_apart else ["longest_sequence"]
+        return max(part.corpus.facts[name] for part in self.parts for name in names)
 
     def answers_lost(self, length: int | None = None) -> float:
         """The share of the answers' tokens that the run's cut loses, or that a cut at this power of two would."""

@@ -3,10 +3,13 @@
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
+from sennit.batching.prefixes import common_length
+from sennit.data.answers import Document
 from sennit.data.columns import Text
 from sennit.data.notes import Notes
 from sennit.data.tokens import ID, LEARNED, Encoded
@@ -33,6 +36,21 @@ def best_fit(lengths: Sequence[int], room: int) -> list[list[int]]:
     return sorted(map(sorted, sequences))
 
 
+@dataclass
+class _Bundle:
+    """Documents of one chat, which go into one sequence."""
+
+    where: str
+    documents: list[np.ndarray]
+    computed: int
+    """Their tokens, with the common ones counted once."""
+
+
+def _common_tokens(one: np.ndarray, other: np.ndarray) -> int:
+    """The last that are alike predict different tokens, and so are computed for each."""
+    return max(0, common_length(one & ID, other & ID) - 1)
+
+
 class Packer:
     """Writes all tokens to one file, and to another the place where each sequence ends."""
 
@@ -55,7 +73,12 @@ class Packer:
         self._packing = packing
         self._separates = separates
         self._filled = self._text_length = self._waiting_tokens = 0
-        self._waiting: list[np.ndarray] = []
+        self._waiting: list[_Bundle] = []
+        self.keeps_chats_whole = False
+        self.shared = 0
+        """Tokens that a document has in common with the one before it in its chat or its pair."""
+        self.longest_apart = 0
+        """The most tokens in a sequence of chats, with those counted each time."""
         self.tokens = self.learned = self.sequences = 0
         self.shares_sequences = False
         self.lengths: Counter[int] = Counter()
@@ -71,7 +94,7 @@ class Packer:
             if isinstance(source, Text):
                 self._add_text(tokens, source)
             else:
-                self._add_whole(tokens, source.images, note_images)
+                self._add_whole(tokens, source, note_images)
         self._write_waiting()
         self._end_sequence()
 
@@ -79,11 +102,27 @@ class Packer:
         waiting = self._waiting
         self._waiting = []
         self._waiting_tokens = 0
-        for sequence in best_fit(list(map(len, waiting)), self._seq_len):
+        for sequence in best_fit([bundle.computed for bundle in waiting], self._seq_len):
             self._end_sequence()
-            self.shares_sequences |= len(sequence) > 1
-            for place in sequence:
-                self._write(waiting[place])
+            documents = [tokens for place in sequence for tokens in waiting[place].documents]
+            self.shares_sequences |= len(documents) > 1
+            self.longest_apart = max(self.longest_apart, sum(map(len, documents)))
+            self._write(np.concatenate(documents))
+
+    def _wait(self, tokens: np.ndarray, where: str) -> None:
+        """A reasoning template makes a document of each answer, which repeats the chat before it."""
+        last = self._waiting[-1] if self._waiting else None
+        is_same_chat = self.keeps_chats_whole and last is not None and last.where == where
+        common = _common_tokens(last.documents[-1], tokens) if last and is_same_chat else 0
+        if last and common and last.computed + len(tokens) - common <= self._seq_len:
+            last.documents.append(tokens)
+            last.computed += len(tokens) - common
+            self.shared += common
+        else:
+            self._waiting.append(_Bundle(where, [tokens], len(tokens)))
+        self._waiting_tokens += len(tokens)
+        if self._waiting_tokens >= max(FITTED_TOKENS, FITTED_SEQUENCES * self._seq_len):
+            self._write_waiting()
 
     def _end_sequence(self) -> None:
         if self._filled:
@@ -104,8 +143,9 @@ class Packer:
             self._write(tokens[:room])
             tokens = tokens[room:]
 
-    def _add_whole(self, tokens: np.ndarray, images: Sequence[Any], note_images: NoteImages | None) -> None:
+    def _add_whole(self, tokens: np.ndarray, source: Document, note_images: NoteImages | None) -> None:
         """An answer is of no use without its prompt, so the two stay in one sequence."""
+        images = source.images
         kept = self._cut(tokens)
         if kept.max() < LEARNED:
             self._notes.add(f"rows skipped whose answer starts after {self._longest} tokens")
@@ -116,10 +156,7 @@ class Packer:
         self._notes.add(f"rows cut to {self._longest} tokens", len(kept) < len(tokens))
         self._notes.add("tokens cut", len(tokens) - len(kept))
         if self._packing and self._separates:
-            self._waiting.append(kept.copy())
-            self._waiting_tokens += len(kept)
-            if self._waiting_tokens >= max(FITTED_TOKENS, FITTED_SEQUENCES * self._seq_len):
-                self._write_waiting()
+            self._wait(kept.copy(), source.where)
             return
         self._end_sequence()
         self.shares_sequences |= self._filled > 0
@@ -164,5 +201,6 @@ class PairPacker(Packer):
             cut = sum(map(len, pair)) - sum(map(len, kept))
             self._notes.add(f"pairs with an answer cut at {self._longest} tokens", cut > 0)
             self._notes.add("tokens cut", cut)
+            self.shared += _common_tokens(*kept)
             self._write(np.concatenate(kept))
             self._end_sequence()

@@ -63,8 +63,18 @@ def _describe(part: Part, mix: Mix) -> str:
         f"{facts['filled']:.0%} full.{longer} A document has {lengths['shortest']:,} to {lengths['longest']:,} tokens, "
         f"and the median is {lengths['median']:,}.{images}{held_out * bool(facts['held_out'])}"
         f"{listed(facts['notes']) + part.left_out or ' Nothing was cut or skipped.'} "
-        f"{separation}"
+        f"{separation}{_sharing(facts, mix.target)}"
     )
+
+
+def _sharing(facts: dict[str, Any], target: Target) -> str:
+    if not facts["has_chats"]:
+        return ""
+    if target.runs_apart or target.processor:
+        return f" Common prefixes are computed for each row, because {target.runs_apart or 'the data has images'}."
+    if not facts["shared"]:
+        return ""
+    return f" Common prefixes are computed once, which saves {facts['shared'] / facts['tokens']:.0%} of the tokens."
 
 
 def _separation(shares_sequences: bool, target: Target) -> str:

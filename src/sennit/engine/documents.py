@@ -9,6 +9,7 @@ from sennit.errors import DataError
 from sennit.model.documents.attention import AttentionSwitch
 from sennit.model.documents.documents import Documents, RowSharing
 from sennit.model.documents.runner import DocumentRunner
+from sennit.model.documents.tree import PrefixTree
 from sennit.parallel.blueprint import Blueprint
 from sennit.probe.documents import separates_documents
 from sennit.probe.rule import Verdict
@@ -47,6 +48,9 @@ class DocumentMode:
             if not (is_long or is_packed(inputs)) or self._obstacle(inputs):
                 return None
         return Documents.of(inputs, self._sharing)
+
+    def of_tree(self, tree: PrefixTree) -> Documents:
+        return Documents.of_tree(tree, self._sharing)
 
     def running(self, documents: Documents | None) -> AbstractContextManager[None]:
         return self._runner.running(documents) if documents else nullcontext()

@@ -11,9 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from sennit.batching.batch import to_device
+from sennit.batching.prefixes import LEAST_TOKENS
 from sennit.engine.step import Step
 from sennit.errors import DataError, LayoutError, ModelError, OptionError
 from sennit.model import traits
+from sennit.model.documents.prefill import prefill
 from sennit.options import require_count, require_number
 from sennit.routing.recorder import Routing
 
@@ -81,20 +83,29 @@ def generate(step: Step, given: Sequence[Sequence[int]], sampling: Sampling) -> 
     replicas = step.parallel.groups.along("dp_cp")
     chances = torch.rand(len(prompts), sampling.max_new_tokens, generator=torch.Generator().manual_seed(sampling.seed))
     passes = _group_prompts(step, prompts, replicas.size)
+    shares = _shares_prompts(step, prompts)
     mine: dict[int, _Row] = {}
     for first in range(0, len(passes), replicas.size):
         # A rank with no pass left repeats a row, to join the others' collectives.
         is_real = first + replicas.index < len(passes)
         rows = passes[first + replicas.index] if is_real else passes[first][:1]
-        results = _continue(step, [prompts[row] for row in rows], chances[rows], sampling)
+        results = _continue(step, [prompts[row] for row in rows], chances[rows], sampling, shares)
         if is_real and step.parallel.groups.along("tp").index == 0:
             mine |= dict(zip(rows, results, strict=True))
     return _as_samples(prompts, [row for _, row in sorted(step.world.gather_dicts(mine).items())])
 
 
+def _shares_prompts(step: Step, prompts: list[Tensor]) -> bool:
+    """The same on all ranks, since the prefill is one more forward for each."""
+    distinct = {tuple(prompt.tolist()) for prompt in prompts}
+    saved = sum(map(len, prompts)) - sum(map(len, distinct))
+    pays = saved >= LEAST_TOKENS and min(map(len, prompts)) > 1
+    return pays and step.prefixes.is_on and bool(step.prefixes.trials.prefilling)
+
+
 def _group_prompts(step: Step, prompts: list[Tensor], ranks: int) -> list[list[int]]:
     """The rows of each pass. Those of about the same length go together."""
-    by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
+    by_length = sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), prompts[row].tolist()))
     runs = [by_length]
     packing = step.blueprint.documents.packing
     if not packing or packing.evidence:
@@ -117,7 +128,7 @@ def _checked(step: Step, given: Any) -> list[Tensor]:
     return prompts
 
 
-def _continue(step: Step, prompts: list[Tensor], chances: Tensor, sampling: Sampling) -> list[_Row]:
+def _continue(step: Step, prompts: list[Tensor], chances: Tensor, sampling: Sampling, shares: bool) -> list[_Row]:
     model: Any = step.model
     ids, mask = (pad_sequence(each, True, 0, "left") for each in (prompts, list(map(torch.ones_like, prompts))))
     chances = chances.to(step.device)
@@ -135,15 +146,24 @@ def _continue(step: Step, prompts: list[Tensor], chances: Tensor, sampling: Samp
         return torch.full_like(so_far[:, 0], not step.world.control.all_reduce(running), dtype=torch.bool)
 
     keywords = {key: False for key in traits.training_keywords(model) if key != "use_cache"}
-    keywords |= to_device({"input_ids": ids.long(), "attention_mask": mask.long()}, step.device)
+    inputs = to_device({"input_ids": ids.long(), "attention_mask": mask.long()}, step.device)
     # The model's own settings would add a penalty, or let one rank stop before the others.
     own = model.generation_config
     model.generation_config = GenerationConfig(use_cache=True, pad_token_id=0)
     hooks = {"logits_processor": [choose], "stopping_criteria": [have_all_stopped], "synced_gpus": False}
     routing = Routing(is_token=None)
+
+    def run() -> Tensor:
+        if shares:
+            cache, which, distinct = prefill(model, ids.long(), mask.long(), step.device, **keywords)
+            inputs["past_key_values"] = cache
+            for number, (layer, marked, experts) in enumerate(routing.raw_choices):
+                routing.raw_choices[number] = layer, marked, experts.unflatten(0, (distinct, -1))[which].flatten(0, 1)
+        return model.generate(**inputs, **keywords, **hooks, max_new_tokens=chances.shape[1])
+
     try:
         with step.without_gradients(), step.recorder.recording(routing):
-            output = step.parallel.root(lambda: model.generate(**keywords, **hooks, max_new_tokens=chances.shape[1]))
+            output = step.parallel.root(run)
     finally:
         model.generation_config = own
     routes = _routes(routing, len(ids), output.shape[1])

@@ -27,6 +27,7 @@ class StepMetrics:
     """Those that the loss reports, if it is of a kind that does."""
     by_micro_batch: dict[int, Tensor] = field(default_factory=dict)
     """Each one's part of the objective, by its number. Only the last stage of a pipeline has them."""
+    shared_tokens: int = 0
 
     def add_sums(self, sums: Mapping[str, Any]) -> None:
         for name, value in sums.items():
@@ -54,14 +55,15 @@ class MetricsReducer:
         vectors = []
         for metrics in batches:
             losses = metrics.losses if self.gives_losses else torch.zeros_like(metrics.losses)
-            vectors.append(torch.cat([losses, metrics.counts.double() * self._gives_counts]))
+            shared = losses.new_full((1,), metrics.shared_tokens * self.gives_losses)
+            vectors.append(torch.cat([losses, metrics.counts.double() * self._gives_counts, shared]))
         totals = self._world.everyone.all_reduce(torch.cat([*vectors, *others])).cpu()
         *by_batch, rest = totals.split([*map(len, vectors), sum(map(len, others))])
         return list(map(self._report, batches, by_batch)), rest
 
     def _report(self, metrics: StepMetrics, totals: Tensor) -> Report:
         loss, *values = totals[: len(metrics.losses)].tolist()
-        *layers, dropped = totals[len(metrics.losses) :].long().split(self._sizes)
+        *layers, dropped = totals[len(metrics.losses) : -1].long().split(self._sizes)
         counts = tuple(tuple(layer.tolist()) for layer in layers)
         extras = {term.name: value for term, value in zip(self._terms, values, strict=True)}
         if metrics.sums is not None:
@@ -70,6 +72,7 @@ class MetricsReducer:
         return Report(
             loss,
             tokens=round(metrics.count),
+            shared_tokens=int(totals[-1]),
             dropped=int(dropped) / max(1, sum(map(sum, counts))),
             tokens_per_expert=counts,
             tokens_per_rank=self._rebalancer.tokens_per_rank(counts),

@@ -21,6 +21,7 @@ from sennit.engine.documents import DocumentMode
 from sennit.engine.engine import Engine
 from sennit.engine.metrics import MetricsReducer
 from sennit.engine.pass_inputs import PassPreparer
+from sennit.engine.prefixes import PrefixSharing
 from sennit.engine.refusals import guard_block_order
 from sennit.engine.saving import guard_saving
 from sennit.engine.start_checks import (
@@ -156,6 +157,7 @@ def parallelize(
         checker=BatchChecker(world, parallel.groups.along("dp"), counter.images, settings.rows_together, checks),
         counter=counter,
         batcher=batcher,
+        prefixes=PrefixSharing(blueprint, settings, inputs),
         preparer=preparer,
         model_inputs=inputs,
         documents=documents,

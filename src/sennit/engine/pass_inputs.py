@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from sennit.batching.batch import Batch
@@ -14,6 +15,7 @@ from sennit.engine.documents import DocumentMode
 from sennit.losses.base import Loss
 from sennit.model import traits
 from sennit.model.documents.documents import Documents
+from sennit.model.documents.tree import PrefixTree
 from sennit.options import Options
 from sennit.parallel.blueprint import Blueprint
 from sennit.probe.padding import ignores_padding
@@ -46,6 +48,8 @@ class PassPreparer:
 
     def prepare(self, micro_batch: MicroBatch, loss: Loss) -> PassInputs:
         tokens: Batch = self._inputs.select(micro_batch.inputs)
+        if micro_batch.tree:
+            return self._prepare_tree(micro_batch, micro_batch.tree, tokens)
         # transformers' own checkpointing, if turned on since, would run a block again without knowing of the padding.
         is_checkpointed = any(getattr(block, "gradient_checkpointing", False) for block in self._blueprint.blocks)
         only_labels_count = self._is_stock and not loss.reads_output and not is_checkpointed
@@ -62,6 +66,12 @@ class PassPreparer:
             tokens = documents.share(tokens)
             is_needed = documents.own_columns(is_needed, False)
         return PassInputs(micro_batch, tokens, documents, is_needed, most_labels(tokens) if only_labels_count else None)
+
+    def _prepare_tree(self, micro_batch: MicroBatch, tree: PrefixTree, rows: Batch) -> PassInputs:
+        documents = self._documents.of_tree(tree)
+        is_needed = (torch.arange(tree.length) <= tree.places.max())[None]
+        tokens = documents.share(tree.inputs(rows))
+        return PassInputs(micro_batch, tokens, documents, documents.own_columns(is_needed, False), most_labels(tokens))
 
     @cached_property
     def _may_skip_padding(self) -> bool:

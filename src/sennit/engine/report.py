@@ -31,6 +31,8 @@ class Report:
     """The same counts, summed over the experts that each of the `ep` ranks held at the time."""
     sums: Mapping[str, float] = field(default_factory=dict, hash=False)
     """What `token_loss_fn` has reported, added up over the batch."""
+    shared_tokens: int = 0
+    """The tokens that were not computed, because another row of their pass starts with the same."""
 
 
 def merge(earlier: Report | None, later: Report) -> Report:
@@ -47,6 +49,7 @@ def merge(earlier: Report | None, later: Report) -> Report:
         z_loss=earlier.z_loss * (1 - share) + later.z_loss * share,
         dropped=(earlier.dropped * choices[0] + later.dropped * choices[1]) / max(1, sum(choices)),
         tokens=tokens,
+        shared_tokens=earlier.shared_tokens + later.shared_tokens,
         tokens_per_expert=add_counts(earlier.tokens_per_expert, later.tokens_per_expert),
         tokens_per_rank=add_counts(earlier.tokens_per_rank, later.tokens_per_rank),
         sums=add_sums([earlier.sums, later.sums]),

@@ -1,7 +1,7 @@
 """A batch's way from `Engine.step` to the optimizer, in the order of this file.
 
 1. `forward_backward` checks the batch, counts its labels, and cuts this rank's micro-batches from it.
-2. `run_passes` takes each micro-batch through forward and backward: in turn, or by a pipeline's schedule.
+2. `run_passes` finds the prefixes that rows share, and takes each micro-batch through forward and backward.
 3. `_forward` is one pass. It runs the model's own `forward`, in which the kinds of parallelism have their patches.
 4. `_total_loss` divides the pass's summed loss by the whole batch's count, and adds the balance terms.
 5. `update` finishes the gradients' sums over the ranks, clips them, and steps the optimizer.
@@ -31,6 +31,7 @@ from sennit.engine.documents import DocumentMode
 from sennit.engine.first_batches import FirstBatchTrials
 from sennit.engine.metrics import MetricsReducer, StepMetrics
 from sennit.engine.pass_inputs import PassInputs, PassPreparer
+from sennit.engine.prefixes import PrefixSharing
 from sennit.engine.refusals import BlockOrder, check_parameters
 from sennit.engine.report import Report, merge
 from sennit.engine.update import Updater
@@ -72,6 +73,7 @@ class Step:
     checker: BatchChecker
     counter: LossCounter
     batcher: Batcher
+    prefixes: PrefixSharing
     preparer: PassPreparer
     # In a pass.
     model_inputs: ModelInputs
@@ -108,7 +110,9 @@ class Step:
         self.loss.check(checked)
         # On the first batches this may run the model, to learn how its labels count and whether its rows may be cut.
         self.trials.run(checked)
-        return self.batcher.cut(checked, self.counter.count(batch) if count_rows(checked.by_row) else 0)
+        count = self.counter.count(batch) if count_rows(checked.by_row) else 0
+        may_share = self.prefixes.is_on and self.loss.takes_trees
+        return self.batcher.cut(checked, count, self.prefixes.work_of if may_share else None)
 
     def train_on(self, batch: RankBatch) -> StepMetrics:
         if not any(weight.trainable for weight in self.blueprint.weights):
@@ -122,6 +126,7 @@ class Step:
 
     def run_passes(self, batch: RankBatch, loss: Loss, loss_scale: float | None = None) -> StepMetrics:
         """With a `loss_scale`, each forward is followed by its backward."""
+        batch = self.prefixes.with_trees(batch, loss)
         # Two things need whole passes beforehand: a teacher's predictions, and a global balance term's counts.
         loss = loss.for_batch(batch)
         global_counts = None
@@ -164,7 +169,9 @@ class Step:
 
     def _forward_in_root(self, inputs: PassInputs, state: BatchState, stage: StagePass | None) -> Any:
         tokens = to_device(dict(inputs.tokens), self.device)
-        routing = Routing.before_pass(padding_mask(tokens), self.parallel.groups.along("cp"))
+        # In a tree, a token counts once for each row that has it.
+        counts = tokens["real_tokens"] if inputs.micro_batch.tree else padding_mask(tokens)
+        routing = Routing.before_pass(counts, self.parallel.groups.along("cp"))
         context = PassContext(inputs.micro_batch, tokens, inputs.documents, routing, self.device)
         keywords = self.to_model(self._keywords(tokens, inputs.micro_batch, state.loss))
 
@@ -196,7 +203,8 @@ class Step:
             return stage.fail_later(error)
 
     def _keywords(self, tokens: Batch, micro_batch: MicroBatch, loss: Loss) -> dict[str, Any]:
-        return self.model_inputs.keywords(tokens, loss.gives_labels) | loss.model_keywords(micro_batch)
+        with_labels = loss.gives_labels and micro_batch.tree is None
+        return self.model_inputs.keywords(tokens, with_labels) | loss.model_keywords(micro_batch)
 
     def call_model(self, args: Any, kwargs: Any, routing: Routing) -> Any:
         """The model's own `forward`. What its routers do goes into `routing`. A hand-written loop comes here too.
@@ -220,6 +228,7 @@ class Step:
         state.metrics.losses[0] += total.detach()
         if is_real:
             state.metrics.add_sums(reported)
+            state.metrics.shared_tokens += micro_batch.tree.saved if micro_batch.tree else 0
         if self.balancing.terms:
             values = self.balancing.values(balance_sums, state.batch.term_share(micro_batch), is_real)
             for place, (term, value) in enumerate(zip(self.balancing.terms, values, strict=True), start=1):

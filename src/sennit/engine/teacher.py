@@ -23,6 +23,10 @@ class EngineTeacher:
     def check(self, checked: CheckedBatch) -> None:
         self.step.checker.check(_without_routes(checked.batch), checked.local)
 
+    def may_share(self) -> bool:
+        with self.step.without_gradients():
+            return self.step.prefixes.may_share()
+
     def logits(self, batch: RankBatch) -> Mapping[int, Logits]:
         """A filler's are there too, since the student's filler joins the same collectives."""
         own = [replace(micro_batch, inputs=_without_routes(micro_batch.inputs)) for micro_batch in batch.micro_batches]

@@ -58,8 +58,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], pa
     if pattern.window is not None and pattern.window >= max(lengths):
         pattern = pattern._replace(window=None)
     runs = [(length, len(list(alike))) for length, alike in itertools.groupby(lengths)]
-    if (runs[1:] or pattern.window) and _has_varlen_kernel(query, value, pattern):
-        return _varlen(query, key, value, lengths, pattern)
+    if (runs[1:] or pattern.window) and has_varlen_kernel(query, value, pattern):
+        return attend_varlen(query, key, value, lengths, lengths, pattern)
     sizes = [length * count for length, count in runs]
     outputs = []
     for (length, _), *inputs in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
@@ -81,7 +81,7 @@ def reference(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Te
     """The plain formula, on [documents, heads, length, width]. Backward computes each block's scores again."""
     (documents, heads, length, _) = query.shape
     window = pattern.window or query.shape[2]
-    key, value = (_for_each_head(each, heads) for each in (key, value))
+    key, value = (for_each_head(each, heads) for each in (key, value))
 
     def block(queries: Tensor, start: int) -> Tensor:
         first = max(0, start - window + 1)
@@ -111,13 +111,13 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tenso
     sink = None
     # On a GPU only the flash kernel takes fewer key heads than query heads, and it takes no mask.
     if pattern.sinks is not None or not (query.is_cpu or (_has_flash_kernel(query, value) and length <= window)):
-        key, value = (_for_each_head(each, heads) for each in (key, value))
+        key, value = (for_each_head(each, heads) for each in (key, value))
     common = max(width + ALIGNMENT * (pattern.sinks is not None), value_width)
     if pattern.sinks is not None:
         # A sink is one more key. Only it has anything in an extra dimension, in which every query has a 1.
         query = F.pad(query, (0, 1), value=1.0)
         sink = F.pad((pattern.sinks / pattern.scale).to(key.dtype)[:, None, None], (width, common - width - 1))
-    query, key, value = (_widened(each, common) for each in (query, key, value))
+    query, key, value = (widened(each, common) for each in (query, key, value))
 
     def run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         rows = query.shape[2]
@@ -151,7 +151,7 @@ def _band(window: int, has_sink: bool, dtype: torch.dtype, device: torch.device)
     return F.pad(torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, -torch.inf), (int(has_sink), 0))
 
 
-def _has_varlen_kernel(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
+def has_varlen_kernel(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
     is_plain = pattern.sinks is None and not pattern.softcap and not pattern.dropout
     return is_plain and _has_flash_kernel(query, value)
 
@@ -163,24 +163,34 @@ def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
     return capability >= (8, 0) and max(query.shape[-1], value.shape[-1]) <= 256
 
 
-def _varlen(query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], pattern: Pattern) -> Tensor:
-    """Flash attention for variable lengths."""
+def attend_varlen(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], key_lengths: Sequence[int], pattern: Pattern
+) -> Tensor:
+    """Flash attention for variable lengths. Where a document has more keys than queries, the queries are its last."""
     width = -(-max(query.shape[-1], value.shape[-1]) // ALIGNMENT) * ALIGNMENT
     heads = key.shape[1] if VARLEN_HAS_GQA else query.shape[1]
-    query = _widened(query, width)
-    key, wide = (_widened(_for_each_head(each, heads), width) for each in (key, value))
-    bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(query.device, non_blocking=True)
+    query = widened(query, width)
+    key, wide = (widened(for_each_head(each, heads), width) for each in (key, value))
+    bounds = _bounds(lengths, query.device)
+    # Only if both are one tensor may PyTorch take cuDNN's kernel, for which a document's first query has its first key.
+    key_bounds = bounds if key_lengths is lengths else _bounds(key_lengths, query.device)
     settings: Any = {"scale": pattern.scale, "window_size": ((pattern.window or 0) - 1, 0)}
     if heads < query.shape[1]:
         settings["enable_gqa"] = True
     with kept_attention(pattern.dropout):
-        output: Any = varlen.varlen_attn(query, key, wide, bounds, bounds, max(lengths), max(lengths), **settings)
+        output: Any = varlen.varlen_attn(
+            query, key, wide, bounds, key_bounds, max(lengths), max(key_lengths), **settings
+        )
     return output if width == value.shape[-1] else output[..., : value.shape[-1]]
 
 
-def _for_each_head(shared: Tensor, heads: int) -> Tensor:
+def _bounds(lengths: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+
+
+def for_each_head(shared: Tensor, heads: int) -> Tensor:
     return shared if shared.shape[1] == heads else shared.repeat_interleave(heads // shared.shape[1], 1)
 
 
-def _widened(heads: Tensor, width: int) -> Tensor:
+def widened(heads: Tensor, width: int) -> Tensor:
     return heads if heads.shape[-1] == width else F.pad(heads, (0, width - heads.shape[-1]))

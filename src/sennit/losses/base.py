@@ -39,6 +39,15 @@ class PassContext:
         """Under `cp`, a collective that adds the other ranks' tokens."""
         return self.documents.gather(own_tokens) if self.documents else own_tokens
 
+    def by_label(self, losses: Tensor) -> Tensor:
+        """[rows, columns], from a loss for each of `tokens`. A token that rows share appears in each of them."""
+        tree = self.micro_batch.tree
+        return tree.by_label(self.whole_rows(losses)) if tree else self.whole_rows(losses)
+
+    def sum_over_labels(self, losses: Tensor) -> Tensor:
+        """The sum of `by_label`."""
+        return self.sum_over_rows((losses * self.tokens["labelled_tokens"] if self.micro_batch.tree else losses).sum())
+
     def sum_over_rows(self, own_sum: Tensor) -> Tensor:
         """Likewise, for a sum over this rank's tokens."""
         return reduce_from(self.routing.peers, own_sum)
@@ -64,6 +73,12 @@ class Loss(ABC):
     reports_sums = False
     adds_up_over_rows = False
     """Whether the loss of several rows is known to be the sum of their losses. If not, a trial has to show it."""
+    takes_trees = False
+    """Whether it reads its losses through `PassContext`'s `by_label` or `sum_over_labels`, so that rows may share."""
+
+    def may_share(self) -> bool:
+        """Asked only of a loss that takes trees, and only once rows have something in common."""
+        return True
 
     def check(self, checked: CheckedBatch) -> None:
         """Raises, on every rank, for a batch that this loss cannot be taken of."""

@@ -17,6 +17,8 @@ from sennit.losses.per_token import Logits, flat_logits, token_losses
 class Teacher(Protocol):
     def check(self, checked: CheckedBatch) -> None: ...
 
+    def may_share(self) -> bool: ...
+
     def logits(self, batch: RankBatch) -> Mapping[int, Logits]:
         """By the micro-batch's number."""
 
@@ -24,6 +26,7 @@ class Teacher(Protocol):
 @dataclass(frozen=True)
 class DistillationLoss(Loss):
     adds_up_over_rows = True
+    takes_trees = True
 
     teacher: Teacher
     teacher_logits: Mapping[int, Logits] = field(default_factory=dict)
@@ -32,6 +35,9 @@ class DistillationLoss(Loss):
         self.teacher.check(checked)
         super().check(checked)
 
+    def may_share(self) -> bool:
+        return self.teacher.may_share()
+
     def for_batch(self, batch: RankBatch) -> Loss:
         return replace(self, teacher_logits=self.teacher.logits(batch))
 
@@ -39,4 +45,4 @@ class DistillationLoss(Loss):
         labels = context.tokens["shift_labels"]
         logits = flat_logits(first_output(output), labels)
         divergences = token_losses(logits, labels, self.teacher_logits[context.micro_batch.number])
-        return LossSums(context.sum_over_rows(divergences.sum()))
+        return LossSums(context.sum_over_labels(divergences))

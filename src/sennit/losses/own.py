@@ -15,6 +15,7 @@ from sennit.batching.inputs import LABELS
 from sennit.batching.micro_batches import MicroBatch
 from sennit.errors import DataError, ModelError
 from sennit.losses.base import Loss, LossSums, PassContext, first_output
+from sennit.losses.per_token import flat_logits, token_losses
 from sennit.model import traits
 
 
@@ -22,6 +23,7 @@ class OwnLoss(Loss):
     """The model returns its mean loss, which the micro-batch's count turns back into a sum."""
 
     gives_labels = True
+    takes_trees = True
 
     def __init__(self, model: nn.Module, counter: LossCounter) -> None:
         self._counter = counter
@@ -43,15 +45,24 @@ class OwnLoss(Loss):
         return with_stand_in_labels(tokens)
 
     def __call__(self, output: Any, context: PassContext) -> LossSums:
+        if tree := context.micro_batch.tree:
+            # The model would take each token of the tree once.
+            mean = SharedRowsLoss()(output, context).loss / max(1, int(tree.has_label.sum()))
+            return LossSums(mean * self._counter.count(context.micro_batch.inputs))
         return LossSums(loss_in(output).float() * self._counts[context.micro_batch.number])
 
 
 class SharedRowsLoss(Loss):
-    """Under `cp` no rank has a whole row for the model's own loss. A trial has shown that it is this cross-entropy."""
+    """For `cp` and trees, where the model's own loss has no whole rows. A trial has shown it to be this one."""
 
     adds_up_over_rows = True
+    takes_trees = True
 
     def __call__(self, output: Any, context: PassContext) -> LossSums:
+        tree = context.micro_batch.tree
+        if tree and tree.shares_labels:
+            labels = context.tokens["shift_labels"]
+            return LossSums(context.sum_over_labels(token_losses(flat_logits(first_output(output), labels), labels)))
         logits = first_output(output).float().flatten(0, 1)  # [tokens, vocabulary], lazy
         labels = context.tokens["shift_labels"].flatten()
         return LossSums(context.sum_over_rows(F.cross_entropy(logits, labels, reduction="sum")))

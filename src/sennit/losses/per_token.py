@@ -30,7 +30,7 @@ def flat_logits(logits: Tensor, labels: Tensor) -> Logits:
 def label_log_probs(output: Any, context: PassContext) -> Tensor:
     """[rows, length], like the micro-batch's labels: the log-probability of each, or 0 where there is none."""
     labels = context.tokens["shift_labels"]
-    losses = context.whole_rows(token_losses(flat_logits(first_output(output), labels), labels))
+    losses = context.by_label(token_losses(flat_logits(first_output(output), labels), labels))
     # Each moves on by one place, to its label's. The columns that were trimmed come back as zeros.
     length = context.micro_batch.inputs["labels"].shape[1]
     return 0 - F.pad(losses, (1, length - losses.shape[1] - 1))

@@ -44,12 +44,17 @@ class Outputs(Readout):
 
 
 class LogProbs(Readout):
+    takes_trees = True
+
     def read(self, output: Any, context: PassContext) -> Tensor:
         return label_log_probs(output, context).cpu()
 
 
 class TeacherLogits(Readout):
-    """They stay lazy if they can: the hidden states, and the head to apply to them."""
+    """They stay lazy if they can: the hidden states, and the head to apply to them.
+
+    It finds no trees of its own, since it must run the student's.
+    """
 
     def __init__(self, copies_head: bool) -> None:
         """`copies_head` is for a head that ZeRO frees after each pass. One copy then serves all micro-batches."""

@@ -63,6 +63,7 @@ class TokenLoss(UserLoss):
     """`token_loss_fn(log_probs, micro_batch)`, which needs no whole logits."""
 
     reports_sums = True
+    takes_trees = True
 
     def __init__(self, function: TokenLossFunction) -> None:
         super().__init__(function)

@@ -51,6 +51,12 @@ def describe(estimates: Sequence[Estimate], tokens: int, more_flags: str = "") -
     return about | {"task": asdict(task), "tokens": tokens, "disk_bytes": disk_bytes(step), "layouts": layouts}
 
 
+def _sharing(runs_apart: str | None) -> str:
+    if runs_apart:
+        return f"Common prefixes are computed for each row, because {runs_apart}."
+    return "Common prefixes are computed once. These figures leave that out, and `sennit data` tells what it saves."
+
+
 def as_text(plan: dict[str, Any]) -> str:
     task = plan["task"]
     speeds = plan["task"]["speeds"]
@@ -82,6 +88,7 @@ def as_text(plan: dict[str, Any]) -> str:
             *(f"{number}. {each['flags']}" for number, each in enumerate(layouts, start=1)),
             "",
             *([f"The first needs {show_bytes(on_host)} of host memory on a machine, for its offload."] * (on_host > 0)),
+            _sharing(plan.get("runs_apart")),
             f"Disk: {disk['total']} for the run, with {disk['checkpoint']} a checkpoint and {disk['export']} for the "
             f"export. The model's own files take {disk['model']}.",
             f"Sizes are {unit}: the fullest rank at its peak, within {USABLE:.0%} of its memory, and what a rank sends",

@@ -47,6 +47,12 @@ class DocumentTrials:
             return Verdict(error=self.packing.error)
         return _twin_of(self._skeleton).evidence.sharing(share_among)
 
+    def twin(self) -> "PackedTwin":
+        """For a trial that builds on packing. Raises if that has failed."""
+        if self.packing.error is not None:
+            raise Unfit(self.packing.reason)
+        return _twin_of(self._skeleton).evidence
+
     def takes_over(self, length: int) -> bool:
         """Whether rows of this length run by document even if they are not packed, to save the model's masks."""
         builds_masks = self.applies and self._skeleton.config._attn_implementation in PORTABLE
@@ -68,7 +74,7 @@ class DocumentTrials:
         return mixers
 
 
-class _PackedTwin:
+class PackedTwin:
     """Making one is the trial of packing."""
 
     @torch.no_grad()
@@ -78,16 +84,18 @@ class _PackedTwin:
         found = find_mixers(copy.deepcopy(self._twin))
         parts = list(find_parts(self._twin))
         self.kinds: dict[Kind, Mixer | None] = {kind: found.get(kind) for _, kind, _ in parts}
-        self._mixers = {path: found[kind] for path, kind, _ in parts if kind in found}
+        self.mixers = {path: found[kind] for path, kind, _ in parts if kind in found}
 
         positions = torch.stack([torch.cat(list(map(torch.arange, row))) for row in ROWS])
         ids = sample_ids(self._twin, *positions.shape)
         self._batch = {"input_ids": ids, "position_ids": positions}
         self._documents = [each[None] for row, lengths in zip(ids, ROWS, strict=True) for each in row.split(lengths)]
-        model = self._fresh_copy()
+        model = self.fresh_copy()
         self._alone = [model(input_ids=each, labels=each, **training_keywords(model)) for each in self._documents]
         self._require_same(self._logits(WHOLE_ROWS), "packed")
         self.sharing = cache(trial(self._try_sharing))
+        self.tried = cache(lambda run: run(self))
+        """Runs a further trial on this twin, once."""
 
     def _try_sharing(self, share_among: Callable[[Peers], RowSharing]) -> None:
         logits, _ = run_on_threads(lambda peers: self._logits(share_among(peers)), 2)
@@ -97,7 +105,7 @@ class _PackedTwin:
         if not output.loss.allclose(F.cross_entropy(output.logits[0, :-1], self._documents[0][0, 1:]), rtol=1e-6):
             raise Unfit("its loss is not the plain cross-entropy of its logits")
 
-    def _fresh_copy(self) -> Any:
+    def fresh_copy(self) -> Any:
         model = copy.deepcopy(self._twin)
         for rope in length_dependent_ropes(model):
             forget_earlier_passes(rope)
@@ -105,29 +113,29 @@ class _PackedTwin:
 
     @torch.no_grad()
     def _logits(self, sharing: RowSharing) -> Tensor:
-        model = self._fresh_copy()
+        model = self.fresh_copy()
         documents = Documents.of(self._batch, sharing)
         inputs = documents.share(self._batch)
         del inputs["real_tokens"]
-        with DocumentRunner(model, self._mixers).running(documents):
+        with DocumentRunner(model, self.mixers).running(documents):
             return documents.gather(model(**inputs, **training_keywords(model)).logits)
 
     def _require_same(self, logits: Tensor, how: str) -> None:
         expected = torch.cat([output.logits for output in self._alone], dim=1).view_as(logits)
         if not (logits - expected).norm() <= 2e-5 * expected.norm():
-            names = dict.fromkeys([*(mixer.name for mixer in self._mixers.values()), "attention"])
+            names = dict.fromkeys([*(mixer.name for mixer in self.mixers.values()), "attention"])
             raise Unfit(f"its {' or '.join(names)} gives a document another result when it is {how}")
 
 
-_twins: dict[str, Verdict[_PackedTwin]] = {}
+_twins: dict[str, Verdict[PackedTwin]] = {}
 
 
-def _twin_of(skeleton: Any) -> Verdict[_PackedTwin]:
+def _twin_of(skeleton: Any) -> Verdict[PackedTwin]:
     """A run asks several times, and the answer follows from the class and the config."""
     config = skeleton.config
     key = repr((type(skeleton), config._attn_implementation, config.to_dict()))
     if key not in _twins:
-        _twins[key] = attempt(_PackedTwin, skeleton)
+        _twins[key] = attempt(PackedTwin, skeleton)
     return _twins[key]
 
 

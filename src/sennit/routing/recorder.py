@@ -46,7 +46,7 @@ class Routing:
     """What the routers did in one forward pass."""
 
     is_token: torch.Tensor | None
-    """[tokens], false for padding. None if there is no padding."""
+    """[tokens]: how often each counts. That is 0 for padding, and more than 1 if rows share it. None if all are 1."""
     raw_choices: list[tuple[int, int | None, torch.Tensor]] = field(default_factory=list)
     """Each layer's place, its number of experts if it is one of Sennit's own, and its choices.
 
@@ -70,7 +70,7 @@ class Routing:
         return list(reduce_from(self.peers, torch.cat(by_layer)).split(list(map(len, by_layer))))
 
     def mask(self, rows: torch.Tensor) -> torch.Tensor:
-        """True for each of `rows` that is a token. A layer that routes something other than tokens has no padding."""
+        """How often each of `rows` counts. A layer that routes something other than tokens has no padding."""
         if self.is_token is None or len(self.is_token) != len(rows):
             return torch.ones(len(rows), dtype=torch.bool, device=rows.device)
         return self.is_token
@@ -78,7 +78,7 @@ class Routing:
     def choices(self) -> Iterator[Choices]:
         for index, experts, raw in self.raw_choices:
             if experts is not None:
-                yield Choices(index, raw % experts, self.mask(raw) & (raw[:, 0] < 2 * experts), raw >= experts)
+                yield Choices(index, raw % experts, self.mask(raw) * (raw[:, 0] < 2 * experts), raw >= experts)
             else:
                 yield Choices(index, raw, self.mask(raw))
 
@@ -122,7 +122,7 @@ class RoutingRecorder:
         for layer, experts, is_token, is_dropped in routing.choices():
             by_layer[layer].add_(count_choices(experts, is_token, self.sizes[layer]))
             if is_dropped is not None:
-                dropped.add_((is_dropped & is_token[:, None]).sum())
+                dropped.add_((is_dropped * is_token[:, None]).sum())
 
     # Only references are kept. Any work here would be missing when the block is recomputed.
     def _note_choices(self, index: int, layer: nn.Module, args: Any, kwargs: Any, _output: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 import transformers
 
+from sennit.batching.batch import count_tokens
 from sennit.core.heartbeat import Heartbeat
 from sennit.core.memory import peak_memory
 from sennit.core.phases import PHASES, WAIT
@@ -124,6 +125,8 @@ class Loop:
         report = run.engine.step(batch)
         seconds = time.perf_counter() - started
         flops = run.flops.count(batch, int((batch["labels"] != -100).sum()), report.tokens_per_expert)
+        tokens = count_tokens(batch) if report.shared_tokens else batch["input_ids"].numel()
+        flops *= 1 - report.shared_tokens / tokens
         verdict = self._monitor.after_step(step, batch, report)
         self._position = replace(self._position, step=step, place=place, first_loss=self._monitor.first_loss)
         self._heartbeat.progress()
@@ -134,7 +137,7 @@ class Loop:
             "grad_norm": report.grad_norm,
             "lr": lr,
             "tokens": report.tokens,
-            "tokens_per_second": batch["input_ids"].numel() / seconds,
+            "tokens_per_second": tokens / seconds,
             "tflops_per_rank": tflops_per_rank(flops, seconds, self._world.size),
             "skipped": report.skipped,
             "z_loss": report.z_loss,
@@ -142,6 +145,8 @@ class Loop:
             "tokens_per_expert": report.tokens_per_expert,
             "tokens_per_rank": report.tokens_per_rank,
         } | {name: total / report.tokens for name, total in report.sums.items()}
+        if report.shared_tokens:
+            metrics["shared"] = report.shared_tokens / tokens
         if step == 1 and (lost := run.corpus.answers_lost()):
             metrics["answers_lost"] = lost
         return metrics, verdict

@@ -47,7 +47,7 @@ class Position:
         earlier = {"lora_targets": (), "add_token": (), "train_vision": not stored["identity"].get("trainable")}
         earlier |= {"quantize": None, "optimizer": "adamw", "objective": "sft"}
         earlier |= {name: getattr(Settings, name) for name in RATES}
-        earlier |= {"warmup_steps": None, "lora_dropout": 0.0, "qat": None}
+        earlier |= {"warmup_steps": None, "lora_dropout": 0.0, "qat": None, "packs_chats_whole": False}
         known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
         known.setdefault("fills_last_step", "end" not in stored)
         return cls(**known | {"identity": earlier | stored["identity"]})

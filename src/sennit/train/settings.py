@@ -261,6 +261,8 @@ class TrainOptions(Options):
     """The axes of the grid of ranks, such as dp,pp,tp. Neighbouring ranks differ in the last."""
     offload: Annotated[tuple[str, ...], WITH_COMMAS] = ()
     """What waits in host memory, such as optimizer,weights,activations. The last turns recompute on."""
+    share_prefixes: Annotated[bool, Parameter(negative="--no-share-prefixes")] = True
+    """Compute once the tokens that the rows of a pass have in common from their start. The result is the same."""
 
     def keywords(self, device_type: str) -> dict[str, Any]:
         """The keywords for `parallelize` on this kind of device."""

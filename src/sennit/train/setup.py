@@ -85,7 +85,7 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
         corpus = prepare(job.settings.data, objective.fit_target(target), job.data, job.settings.seed)
         sample_prompts = _open_sample_prompts(job, corpus)
         _check_corpus(job, corpus)
-        identity = identify(job, corpus.fingerprint, train_vision)
+        identity = identify(job, corpus.fingerprint, train_vision) | {"packs_chats_whole": target.packs_chats_whole}
     stock = base_of(model)
     generation = _stopping_at(corpus, stock.generation_config)
     identity |= objective.identity(world)
@@ -167,10 +167,23 @@ def _open_model(job: Job, stored: StoredRun | None, train_vision: bool) -> tuple
         settings.seq_len,
         settings.add_token,
     )
+    target = _with_sharing(target, job, stored)
     model = with_trainable_weights(model, settings, train_vision, stored.lora_targets if stored else [])
     if base_of(model) is not model:
         target = replace(target, base_stop_ids=base_stop_ids(stock))
     return model, target
+
+
+def _with_sharing(target: Target, job: Job, stored: StoredRun | None) -> Target:
+    """The sequences do not follow `share_prefixes`, since the result would then follow it too."""
+    if job.settings.lora_dropout:
+        target = replace(target, packs_chats_whole=False, runs_apart="of --lora-dropout")
+    if job.settings.teacher:
+        # A teacher that could not share would get sequences that are several times too long.
+        target = replace(target, packs_chats_whole=False)
+    if stored:
+        target = replace(target, packs_chats_whole=stored.position.identity["packs_chats_whole"])
+    return target if job.options.share_prefixes else replace(target, runs_apart="of --no-share-prefixes")
 
 
 def _open_sample_prompts(job: Job, corpus: Mix) -> SamplePrompts | None:

@@ -19,6 +19,7 @@ from sennit.model.building.origin import find_origins
 from sennit.probe.documents import DocumentTrials, separates_documents
 from sennit.probe.ghost import PORTABLE
 from sennit.probe.padding import ignores_padding
+from sennit.probe.prefixes import PrefixTrials
 from sennit.probe.rope import is_shown_to_follow_length
 from sennit.train.model import add_tokens, context_of
 from sennit.train.processor import open_processor
@@ -58,7 +59,15 @@ def open_target(
     pads_left = _needs_left_padding(model, name)
     separates = can_pack(model) and not pads_left
     target = Target(tokenizer, seq_len, vocabulary, separates, traits.stop_ids(model.generation_config), for_images)
+    obstacle = "rows are padded on the left" if pads_left else why_apart(model)
+    target = replace(target, packs_chats_whole=obstacle is None, runs_apart=obstacle)
     return replace(target, context=context_of(model) or ANY_LENGTH, pads_left=pads_left)
+
+
+def why_apart(model: Any) -> str | None:
+    """Why training cannot compute the common start of rows once, if it cannot."""
+    reason = PrefixTrials(model, model, DocumentTrials(model)).obstacle()
+    return reason and f"of the model: {reason}"
 
 
 def base_stop_ids(model: Any) -> tuple[int, ...]:

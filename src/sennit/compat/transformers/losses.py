@@ -75,6 +75,8 @@ class ModelLoss(TrainerLoss):
 class NextTokenLoss(TrainerLoss):
     """The cross-entropy, fused with the head. TRL's SFT takes this in place of the model's loss, and so must `cp`."""
 
+    takes_trees = True
+
     def __init__(self, model: nn.Module, is_dft: bool = False) -> None:
         """With `is_dft`, each token's loss is weighted by the token's own probability."""
         super().__init__(model)
@@ -90,7 +92,7 @@ class NextTokenLoss(TrainerLoss):
         if self._is_dft:
             labels = context.tokens["shift_labels"]
             losses = token_losses(flat_logits(first_output(output), labels), labels)
-            summed = context.sum_over_rows((losses * losses.detach().neg().exp()).sum())
+            summed = context.sum_over_labels(losses * losses.detach().neg().exp())
         else:
             summed = SharedRowsLoss()(output, context).loss
         num_items = self.num_items_of(context.micro_batch) or self.count_labels(context.micro_batch.inputs)

@@ -44,7 +44,7 @@ HARMLESS_IN_DPO = frozenset({"ref_model_mixup_alpha", "ref_model_sync_steps"})
 PRECOMPUTED = ("ref_chosen_logps", "ref_rejected_logps")
 NEED_WHOLE_LOGITS = ("entropy", "logits/chosen", "logits/rejected", "mean_token_accuracy", "num_tokens")
 """The metrics that TRL's code cannot give from log-probabilities alone."""
-IN_THE_SAME_LAYOUT = ("tp", "pp", "cp", "zero", "precision", "order", "kernels", "schedule", "cut")
+IN_THE_SAME_LAYOUT = ("tp", "pp", "cp", "zero", "precision", "order", "kernels", "schedule", "cut", "share_prefixes")
 
 
 class _IdleModel(nn.Module):
@@ -88,6 +88,7 @@ def _has_run(log_probs: Tensor | None) -> Callable[..., Any]:
 
 class TrlPreferenceLoss(TrainerLoss):
     reports_sums = True
+    takes_trees = True
 
     def __init__(self, model: nn.Module, trainer: Any) -> None:
         super().__init__(model)

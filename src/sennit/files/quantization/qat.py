@@ -1,7 +1,7 @@
 """Finds how `qat` must round each weight, for a pass to see what the export will hold.
 
 An export rounds the tensors of the files, and a pass sees the model's weights. The two may be stacked, joined or
-transposed differently, so blocks of one are not always blocks of the other. A trial on random values shows how they lie.
+transposed differently, so blocks of one are not always blocks of the other. A trial on random values finds them.
 """
 
 import re

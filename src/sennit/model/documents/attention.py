@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from sennit.core.layout import even_share
 from sennit.kernels.attention import Pattern, attend, attend_rows
+from sennit.kernels.branch_attention import attend_branches
 from sennit.model.documents.documents import running
 
 BY_DOCUMENT = "sennit_by_document"
@@ -82,10 +83,13 @@ def _attention(
         None if sinks is None else sinks.flatten()[mine.start : mine.stop],
         settings.get("dropout") or 0.0,
     )
-    if peers.size == 1 and pattern.window is None and all(row == [query.shape[2]] for row in documents.lengths):
+    are_whole_rows = documents.tree is None and all(row == [query.shape[2]] for row in documents.lengths)
+    if peers.size == 1 and pattern.window is None and are_whole_rows:
         return attend_rows(query, key, value, pattern).transpose(1, 2).contiguous(), None
     query, key, value = documents.sharing.to_whole_rows(*(each.transpose(1, 2) for each in (query, key, value)))
-    if mine:
+    if mine and documents.tree:
+        output = attend_branches(query[0], key[0], value[0], documents.tree.branches, pattern)
+    elif mine:
         lengths = [length for row in documents.lengths for length in row]
         output = attend(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), lengths, pattern)
     else:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sennit.core.collectives import Peers, gather_from
 from sennit.core.world import Group
+from sennit.model.documents.tree import PrefixTree
 
 Batch = Mapping[str, Any]
 FILLS = {"labels": -100, "shift_labels": -100, "routed_experts": -1}
@@ -52,6 +53,13 @@ class Documents:
     length: int
     """Of the rows as they were given."""
     sharing: RowSharing = WHOLE_ROWS
+    tree: PrefixTree | None = None
+    """If the one row is a tree. `lengths` are then those of its branches."""
+
+    @classmethod
+    def of_tree(cls, tree: PrefixTree, sharing: RowSharing) -> "Documents":
+        """The tree's length must be a multiple of the number of ranks that share it out."""
+        return cls([tree.branches.own], tree.length, sharing, tree)
 
     @classmethod
     def of(cls, batch: Batch, sharing: RowSharing) -> "Documents":

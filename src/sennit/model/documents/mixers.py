@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from sennit.core.collectives import copy_to, gather_from
 from sennit.core.torch_private import tree_flatten_with_path, tree_unflatten
 from sennit.errors import ModelError
+from sennit.kernels.branch_attention import Branches
 from sennit.model.documents.attention import LazyMask
 from sennit.model.documents.documents import Documents
 from sennit.model.patches import Forward
@@ -74,6 +75,8 @@ class Mixer:
 
     def run(self, documents: Documents, forward: Forward, args: Any, kwargs: Any) -> Any:
         """Cuts every input into documents, calls `forward` on each, and joins this rank's tokens of the outputs."""
+        if documents.tree:
+            return self._run_tree(documents, documents.tree.branches, forward, args, kwargs)
         places, leaves, structure = _flatten((args, kwargs))
         dims = _look_up(self.inputs, places, leaves, self.name)
         groups = list(documents.pieces())
@@ -96,6 +99,21 @@ class Mixer:
             by_rows.append([_join(parts, dim, 0) for *parts, dim in zip(*by_document, dims, strict=True)])
         outputs = [_join(parts, dim, 1) for *parts, dim in zip(*by_rows, dims, strict=True)]
         return tree_unflatten(outputs, output_structure)
+
+    def _run_tree(self, documents: Documents, branches: Branches, forward: Forward, args: Any, kwargs: Any) -> Any:
+        """Its state cannot be forked, so it runs on whole documents. The rest of the block still shares."""
+        places, leaves, structure = _flatten((args, kwargs))
+        for number, dim in enumerate(_look_up(self.inputs, places, leaves, self.name)):
+            if isinstance(dim, int):
+                leaves[number] = branches.to_documents(_whole_rows(leaves[number], dim, documents), dim)
+        lengths = branches.lengths()
+        output = self.run(Documents([lengths], sum(lengths)), forward, *tree_unflatten(leaves, structure))
+        places, leaves, structure = _flatten(output)
+        held = documents.held
+        for number, dim in enumerate(_look_up(self.outputs, places, leaves, self.name)):
+            if isinstance(dim, int):
+                leaves[number] = branches.from_documents(leaves[number], dim).narrow(dim, held.start, len(held))
+        return tree_unflatten(leaves, structure)
 
 
 def learn(values: Any, length: int, is_output: bool = False) -> dict[Any, int | str]:
