@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,21 @@ from transformers import GenerationConfig
 
 from sennit.core.region import Region
 from sennit.errors import ModelError
+from sennit.files.adapter_forms import (
+    PLAIN_INITIALIZATIONS,
+    PREFIX,
+    AdapterFile,
+    family_of,
+    has_expert_targets,
+    restacked,
+)
 from sennit.files.entries import INDEX, SINGLE, entries_of
 from sennit.model.building.origin import find_origins
 from sennit.model.lora.wrapping import import_peft
+from sennit.model.structure import count_experts, find_experts
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILE = "adapter_model.safetensors"
-PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -74,9 +82,12 @@ class AdapterFolder:
         try:
             config = peft.LoraConfig.from_pretrained(self.path)
             config.init_lora_weights = self._prepare_base(base, config.init_lora_weights, shapes)
-            model = peft.PeftModel.from_pretrained(
-                base, self.path, config=config, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
-            )
+            if stacked := self._restacked(base):
+                model = _with_tensors(peft, base, config, stacked)
+            else:
+                model = peft.PeftModel.from_pretrained(
+                    base, self.path, config=config, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
+                )
         except ModelError:
             raise
         except (ValueError, RuntimeError, KeyError, TypeError) as error:
@@ -89,10 +100,19 @@ class AdapterFolder:
                 tensor.requires_grad_()
         return model.train()
 
+    def _restacked(self, base: Any) -> AdapterFile | None:
+        """If this is a per-expert export, the adapter that was trained. peft alone would double some of its ranks."""
+        config = json.loads((self.path / ADAPTER_CONFIG).read_bytes())
+        if (family := family_of(base)) is None or not has_expert_targets(config):
+            return None
+        tensors = {entry.key: entry.read() for entry in entries_of(self.path / ADAPTER_FILE)}
+        experts = {path: count_experts(module) for path, module in find_experts(base).items()}
+        return restacked(AdapterFile(config, tensors), family, experts)
+
     def _prepare_base(self, base: Any, initialization: Any, keys: Iterable[str]) -> Any:
         """Returns how peft is to initialize. PiSSA and OLoRA change the base's weights, so those are read now."""
         kind = str(initialization).lower()
-        if kind in ("true", "false", "gaussian", "eva", "orthogonal"):
+        if kind in PLAIN_INITIALIZATIONS:
             return True
         if not kind.startswith(("pissa", "olora")):
             raise ModelError(
@@ -107,6 +127,21 @@ class AdapterFolder:
             origin.source(name).read(name, Region.whole(values.shape), values)
             layer.weight = nn.Parameter(values)
         return initialization
+
+
+def _with_tensors(peft: Any, base: Any, config: Any, file: AdapterFile) -> Any:
+    """What `PeftModel.from_pretrained` gives, for an adapter that is in memory."""
+    changed = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
+    config = replace(config, inference_mode=False, **{key: file.config[key] for key in changed})
+    # peft fills this in from the model, and warns if that spells the same name in another way.
+    config.base_model_name_or_path = None
+    model = peft.get_peft_model(base, config)
+    result = peft.set_peft_model_state_dict(model, file.tensors)
+    if missing := [key for key in result.missing_keys if ".lora_" in key]:
+        raise ValueError(f"it lacks {missing[0]}")
+    if result.unexpected_keys:
+        raise ValueError(f"the model has no place for {result.unexpected_keys[0]}")
+    return model
 
 
 def _holds_adapter(name: Any) -> bool:
