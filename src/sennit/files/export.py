@@ -72,7 +72,7 @@ def export_model(
     usual = asked or _usual_type(pieces)
     if adapter:
         saved = [piece for piece in pieces if piece.weight.name in adapter.saved]
-        writer: Writer = AdapterWriter(folder, usual, world, {ADAPTER_FILE: saved}, adapter)
+        writer: Writer = AdapterWriter(folder, usual, world, {ADAPTER_FILE: saved}, adapter, skeleton)
     else:
         with world.together():
             form = FileForm(skeleton, source, weights)

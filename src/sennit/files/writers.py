@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from sennit.core.progress import note_file_progress
 from sennit.core.world import World
 from sennit.errors import StorageError
+from sennit.files.adapter_forms import PER_EXPERT_FOLDER
 from sennit.files.entries import INDEX, SINGLE, TYPES, Entry
 from sennit.files.form import FileForm
 from sennit.files.gather import Piece
@@ -48,7 +49,8 @@ class Writer:
         with self.world.together():
             if self.world.rank == 0:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                self._earlier = [path for path in self.folder.iterdir() if re.fullmatch(self.replaces, path.name)]
+                present = [*self.folder.iterdir(), *self.folder.glob(f"{PER_EXPERT_FOLDER}/*")]
+                self._earlier = [path for path in present if re.fullmatch(self.replaces, path.name)]
                 if (self._earlier or (self.folder / "config.json").exists()) and not overwrite:
                     raise StorageError(
                         f"{self.folder} already holds a model. Export elsewhere, or pass overwrite=True."
