@@ -21,6 +21,7 @@ from sennit.files.checkpoint.folder import list_checkpoints
 LOCK_WAIT_SECONDS = 2.0
 HEADING = "# The options of this run, for `sennit train --config`.\n"
 PATHS = ("model", "data", "out", "cache_dir", "eval_data", "chat_template", "teacher", "sample_prompts")
+LABEL = "sennit.json"
 NOT_STORED = ("overwrite", "allow_changes")
 
 
@@ -31,6 +32,8 @@ class RunFolder:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.merged = path / "merged"
+        """Beside an adapter that the inference servers cannot load, the model with that adapter added."""
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / "tokenizer"
@@ -43,7 +46,15 @@ class RunFolder:
     def entries(self) -> list[Path]:
         """In the order in which to delete them. The options go last, because they mark the folder as a run's."""
         entries = (self.checkpoints, self.model, self.metrics, self.tensorboard, self.tokenizer, self.reference)
-        return [entry for entry in (*entries, self.tracker_id, self.options) if os.path.lexists(entry)]
+        # Users give that name to their own exports too, and those have no label.
+        merged = [self.merged] if self._has_own_merged() else []
+        return [entry for entry in (*merged, *entries, self.tracker_id, self.options) if os.path.lexists(entry)]
+
+    def _has_own_merged(self) -> bool:
+        return (self.merged / LABEL).is_file()
+
+    def may_write_merged(self) -> bool:
+        return self._has_own_merged() or not os.path.lexists(self.merged)
 
     def can_resume(self) -> bool:
         return self.checkpoints.is_dir() and bool(list_checkpoints(self.checkpoints))
@@ -129,9 +140,19 @@ class RunFolder:
 
     def finish_export(self, label: Mapping[str, Any]) -> None:
         """Makes the draft the run's model. The label tells a later start that there is nothing left to do."""
+        if self._has_own_merged():
+            # It was merged from the adapter that is now replaced.
+            self.merged.rename(self._scratch / "stale")
+        self._publish(self.model, label)
+
+    def finish_merged(self, label: Mapping[str, Any]) -> None:
+        """Makes the draft the merged model beside the run's adapter."""
+        self._publish(self.merged, label)
+
+    def _publish(self, entry: Path, label: Mapping[str, Any]) -> None:
         self.copy_tokenizer(self.draft)
-        (self.draft / "sennit.json").write_text(json.dumps(label))
-        self._adopt_draft(self.model)
+        (self.draft / LABEL).write_text(json.dumps(label))
+        self._adopt_draft(entry)
 
     def copy_tokenizer(self, export: Path, replace: bool = False) -> None:
         """Unless the run has changed the tokenizer, the source's own files stay: more programs can read those."""
@@ -144,9 +165,10 @@ class RunFolder:
             # A processor would take this older file's template in place of the run's.
             (export / "chat_template.json").unlink(missing_ok=True)
 
-    def has_export(self, label: Mapping[str, Any]) -> bool:
-        file = self.model / "sennit.json"
-        return file.is_file() and file.read_bytes() == json.dumps(label).encode()
+    def has_export(self, label: Mapping[str, Any], with_merged: bool = False) -> bool:
+        exports = [self.model, self.merged] if with_merged else [self.model]
+        files = [export / LABEL for export in exports]
+        return all(file.is_file() and file.read_bytes() == json.dumps(label).encode() for file in files)
 
     def _adopt_draft(self, entry: Path) -> None:
         if os.path.lexists(entry):

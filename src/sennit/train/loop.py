@@ -208,12 +208,31 @@ class Loop:
         with self._world.together():
             if self._leads:
                 folder.finish_export(self._position.export_label(self._settings))
+        if run.also_merges:
+            self._export_merged()
         if skipped := self._monitor.skipped:
             say(
                 self._world,
                 f"Steps skipped, whose gradient was not finite: {len(skipped):,}. The first was step {skipped[0]}.",
             )
         say(self._world, f"The model is in {folder.model}, and the metrics are in {folder.metrics}.")
+
+    def _export_merged(self) -> None:
+        """It comes last, so that a disk that is too small for it costs nothing else."""
+        folder = self._run.folder
+        with self._world.together():
+            if self._leads:
+                folder.new_draft()
+        try:
+            self._run.engine.export(folder.draft, self._settings.export_dtype, merge=True)
+        except StorageError as error:
+            raise StorageError(
+                f"{error} The adapter in {folder.model} is whole, and the same command tries the merged model again."
+            ) from None
+        with self._world.together():
+            if self._leads:
+                folder.finish_merged(self._position.export_label(self._settings))
+        say(self._world, f"The merged model, for inference servers, is in {folder.merged}.")
 
 
 def _show(name: str, value: float) -> str:

@@ -17,8 +17,10 @@ from sennit.data.mix import Mix, prepare
 from sennit.engine import parallelize
 from sennit.engine.engine import Engine
 from sennit.errors import OptionError
+from sennit.files.adapter_serving import Serving, serving_of
 from sennit.files.checkpoint.state import newest_state
 from sennit.model.building.origin import find_origins
+from sennit.model.lora.wrapping import adopt
 from sennit.plan.flops import FlopCounter
 from sennit.routing.balancing import has_balance_term
 from sennit.train.batches import BatchSource
@@ -38,7 +40,7 @@ from sennit.train.resume import (
 )
 from sennit.train.sample_prompts import SamplePrompts
 from sennit.train.settings import Job, Settings
-from sennit.train.summary import describe_run
+from sennit.train.summary import describe_run, describe_serving
 from sennit.train.target import base_stop_ids, open_target
 
 
@@ -57,6 +59,8 @@ class Run:
     generation: Any
     """The generation config, if the run has changed it."""
     sample_prompts: SamplePrompts | None
+    also_merges: bool
+    """Whether the merged model is written beside the adapter."""
 
 
 class StoredRun(NamedTuple):
@@ -91,7 +95,10 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
     identity |= objective.identity(world)
     start = starting_position(job, identity, corpus.sequences, stored.position if stored else None)
     job = with_rate(job, objective, is_adapter=stock is not model, steps=start.steps)
-    if world.gather_objects(start.step >= start.steps and folder.has_export(start.export_label(job.settings)))[0]:
+    serving = _serving_of(model, job)
+    also_merges = world.gather_objects(bool(serving.obstacles) and folder.may_write_merged())[0]
+    is_exported = folder.has_export(start.export_label(job.settings), also_merges)
+    if world.gather_objects(start.step >= start.steps and is_exported)[0]:
         say(world, f"This run has already finished, at step {start.step}. The model is in {folder.model}.")
         return None
 
@@ -102,6 +109,8 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
     keywords = job.options.keywords(world.device.type)
     if world.rank == 0:
         say(world, describe_run(model, corpus, start, settings, world, keywords))
+        if note := describe_serving(serving, folder, also_merges):
+            say(world, note)
     if corpus.longest_sequence > corpus.seq_len:
         keywords["apart_from"] = keywords["apart_from"] or corpus.seq_len
     if stored and _has_stored_balance(job, stored) and not has_balance_term(stock, job.options):
@@ -125,7 +134,19 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
         chosen = dict.fromkeys(f"{name.partition(' (')[0]}: {kernel}" for name, kernel in engine.kernels.items())
         say(world, f"Kernels: {'; '.join(chosen)}")
     return Run(
-        job, world, folder, objective, corpus, batches, optimizer, engine, start, flops, generation, sample_prompts
+        job,
+        world,
+        folder,
+        objective,
+        corpus,
+        batches,
+        optimizer,
+        engine,
+        start,
+        flops,
+        generation,
+        sample_prompts,
+        also_merges,
     )
 
 
@@ -171,6 +192,14 @@ def _open_model(job: Job, stored: StoredRun | None, train_vision: bool) -> tuple
     if base_of(model) is not model:
         target = replace(target, base_stop_ids=base_stop_ids(stock))
     return model, target
+
+
+def _serving_of(model: Any, job: Job) -> Serving:
+    """What stands between the run's adapter and an inference server. Nothing does, if it exports a whole model."""
+    adoption = adopt(model, moves_biases=job.options.balance == "bias")
+    if adoption.adapter is None or job.settings.merge:
+        return Serving()
+    return serving_of(adoption.adapter, adoption.model)
 
 
 def _open_sample_prompts(job: Job, corpus: Mix) -> SamplePrompts | None:

@@ -7,8 +7,10 @@ from sennit.core.layout import Layout
 from sennit.core.world import World
 from sennit.data.mix import Mix
 from sennit.data.summary import marked, rows_of, summary
+from sennit.files.adapter_serving import Serving
 from sennit.files.opening import describe_files
 from sennit.model.towers import find_towers
+from sennit.train.folder import RunFolder
 from sennit.train.model import base_of
 from sennit.train.resume import Position
 from sennit.train.settings import Settings
@@ -33,6 +35,19 @@ def describe_run(
         f"Ranks: {world.size} on {world.device.type}, in {keywords['precision']}, "
         f"with dp={layout.dp}, tp={layout.tp}, pp={layout.pp}{shares} and ep={keywords['ep']}"
     )
+
+
+def describe_serving(serving: Serving, folder: RunFolder, also_merges: bool) -> str:
+    """It is empty if the servers load the export with no more ado."""
+    lines = []
+    if serving.obstacles:
+        lines.append(f"vLLM and SGLang cannot load {folder.model} as trained: {'; '.join(serving.obstacles)}.")
+        if also_merges:
+            lines.append(f"So the run also writes the merged model, to {folder.merged}.")
+        else:
+            lines.append(f"{folder.merged} is not this run's, so merge it afterwards with `sennit export --merge`.")
+    lines += serving.remarks
+    return "Serve: " + "\n       ".join(lines) if lines else ""
 
 
 def _notes_on(stock: Any) -> list[str]:
