@@ -29,5 +29,9 @@ class RankError(SennitError):
     """A rank died or stopped answering."""
 
 
+class ServerError(SennitError):
+    """An inference server cannot be reached, refuses a request, or gives an answer that makes no sense."""
+
+
 class DivergenceError(SennitError):
     """A run's loss has blown up, or its gradients are not finite."""

@@ -23,10 +23,16 @@ def broken_promises(release):
     promised = dict(line.split(": ", 1) for line in lines)
     broken = {name: (promise, today.get(name)) for name, promise in promised.items() if today.get(name) != promise}
     broken = {name: change for name, change in broken.items() if not is_in_changelog(name, *change)}
+    # Every call that gave a required argument still works once that has a default.
+    broken = {name: (old, new) for name, (old, new) in broken.items() if not _has_become_optional(old, new)}
     # A new argument that has no default breaks every call that exists.
     required = [name for name in today.keys() - promised.keys() if today[name].endswith("required")]
     owners = {_owner(name) for name in promised}
     return broken | {name: (None, today[name]) for name in required if _owner(name) in owners}
+
+
+def _has_become_optional(promised, today):
+    return promised.endswith("required") and str(today).startswith(promised.removesuffix("required") + "= ")
 
 
 def is_in_changelog(name, promised, today):
