@@ -7,6 +7,8 @@ WITH_DEEPSPEED := DS_ACCELERATOR=cpu PYTHONPATH="$(DEEPSPEED)" PATH="$(DEEPSPEED
 INTO_DEEPSPEED := $(BIN)/pip install --quiet --disable-pip-version-check --target .venv-deepspeed
 # bitsandbytes too, since peft would otherwise import it in every test of LoRA.
 BITSANDBYTES := .venv-bitsandbytes
+# vLLM needs other versions than the project's, so it has an environment of its own.
+VLLM ?= .venv-vllm
 
 # The two ends of the supported versions, each in an environment of its own.
 OLDEST ?= .venv-oldest
@@ -14,7 +16,7 @@ NEWEST ?= .venv-newest
 OLDEST_PYTHON ?= python3.12
 NEWEST_PYTHON ?= python3.11
 
-.PHONY: test-versions test-oldest test-newest
+.PHONY: test-serving test-versions test-oldest test-newest
 .PHONY: gpu-count docs bench bench-real models templates setup demo lint test test-slow test-gpu test-deepspeed benchmark-deepspeed
 
 setup: $(READY)
@@ -66,6 +68,17 @@ test -x $(@D)/bin/pip || $(1) -m venv $(@D)
 $(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile $(2) --editable '.[lora,tensorboard]' pytest hypothesis trl
 touch $@
 endef
+
+test-serving: $(READY) $(VLLM)/.ready
+	SENNIT_VLLM="$(abspath $(VLLM))" $(BIN)/pytest -m serving tests/serving $(ARGS)
+
+# vLLM imports Triton if it can, and needs it only to give routes. So Triton gets a folder that is not on the path.
+$(VLLM)/.ready: tests/serving/requirements.txt $(wildcard tests/serving/plugin/*.*)
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --no-deps --requirement $< tests/serving/plugin
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --no-deps --upgrade --target $(@D)/triton triton==3.9.0
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D)/gguf gguf==0.19.0
+	touch $@
 
 # With the machine's own torch, so it needs no .venv. ARGS names parts, or has --rehearse.
 test-gpu:

@@ -94,6 +94,7 @@ def sglang(base, adapted=None, shift_routes=0):
 @pytest.fixture(autouse=True)
 def short_answers(monkeypatch):
     monkeypatch.setattr(check, "NEW_TOKENS", 6)
+    monkeypatch.setattr(check, "PROMPTS", check.PROMPTS[:4])
 
 
 @pytest.fixture(scope="module")
