@@ -106,18 +106,32 @@ def test_fp32_is_equal(folder, capsys):
             ]
 
 
-@pytest.mark.parametrize(("kind", "bits"), [("BF16", 16), ("Q8_0", 8), ("Q4_0", 4)])
-@pytest.mark.parametrize(
-    ("served", "causes"), [("merged", []), ("base", ["base model"]), ("partly", ["experts left out"])]
-)
-def test_rounding_passes_and_hides_no_mistake(folder, kind, bits, served, causes, capsys):
+def verify_quantized(capsys, folder, served, kind, bits):
     with llama_cpp(SERVER, quantize(folder / f"{served}.gguf", kind)) as url:
         verdict = verify(capsys, folder / "merged", url, "--base", folder / "base", "--served-bits", bits)
-        with capsys.disabled():
-            print(kind, served, verdict)
-        assert verdict["causes"] == causes
-        if bits == 4 and not causes:
-            assert verify(capsys, folder / "merged", url)["causes"] == ["other weights"]
+    with capsys.disabled():
+        print(kind, served, verdict)
+    return verdict
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("BF16", 16), ("Q8_0", 8), ("Q4_0", 4)])
+def test_rounding_passes_and_the_base_model_is_named(folder, kind, bits, capsys):
+    assert verify_quantized(capsys, folder, "merged", kind, bits)["verdict"] == "equal within rounding"
+    assert verify_quantized(capsys, folder, "base", kind, bits)["causes"] == ["base model"]
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("BF16", 16), ("Q8_0", 8)])
+def test_experts_that_are_left_out_are_named(folder, kind, bits, capsys):
+    assert verify_quantized(capsys, folder, "partly", kind, bits)["causes"] == ["experts left out"]
+
+
+def test_four_bits_hide_the_experts_small_update_and_the_verdict_says_so(folder, capsys):
+    verdict = verify_quantized(capsys, folder, "partly", "Q4_0", 4)
+    assert "rounding hides any difference" in verdict["checked"][0] and "experts" in verdict["checked"][0]
+
+
+def test_four_bits_do_not_pass_for_sixteen(folder, capsys):
+    assert verify_quantized(capsys, folder, "merged", "Q4_0", 16)["causes"] == ["other weights"]
 
 
 def test_another_template_and_a_missing_stop_token_are_named(folder, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """What `sennit train` trains and adapts, and whether peft gets the trained model back."""
 
 import json
+import re
 import shutil
 from unittest import mock
 
@@ -177,7 +178,10 @@ def test_an_adapter_with_new_tokens_and_moved_biases_is_trained_on(text, tmp_pat
     assert column(tmp_path / "second", "loss")[0] == pytest.approx(column(tmp_path / "whole", "loss")[0], rel=1e-5)
     before, after = weights(first / "model"), weights(tmp_path / "second/model")
     assert before.keys() == after.keys() and any(key.endswith("correction_bias") for key in after)
-    assert all(after[key].equal(before[key]) == key.endswith("correction_bias") for key in after)
+    # An expert that gets no token does not change, so a layer's experts count as one.
+    stacks = {key: re.sub(r"experts\.\d+", "experts", key) for key in after}
+    changed = {stack for key, stack in stacks.items() if not after[key].equal(before[key])}
+    assert changed == {stack for stack in stacks.values() if not stack.endswith("correction_bias")}
     assert train(text, tmp_path / "third", "--merge", model=first / "model") == 0
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "third/model")
     assert_same_logits(logits(merged), logits(reloaded(tmp_path / "second/model")))
