@@ -30,6 +30,10 @@ PROMPTS = (
     "Write a Python function that sorts a list.",
     "What is 17 times 23? Show the steps.",
     "Tell me about yourself.",
+    "Translate into French: The ferry leaves at noon.",
+    "I have eggs, rice and an onion. What can I cook?",
+    "Compare two ways to save for retirement.",
+    "Begin a story about a lighthouse.",
 )
 NEW_TOKENS = 32
 

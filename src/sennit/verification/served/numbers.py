@@ -95,6 +95,11 @@ def _is_closer(errors: Tensor, than: Tensor) -> bool:
     return bool(lead.mean() > SIGNIFICANT * lead.std() / math.sqrt(len(lead)))
 
 
+def _is_ruled_out(cause: Cause, theirs: Tensor, errors: Tensor) -> bool:
+    """Where no expert was trained, leaving the experts out is no mistake."""
+    return _is_closer(errors, theirs) or (cause == "experts left out" and torch.equal(theirs, errors))
+
+
 def _name_the_cause(
     verdict: ServedVerdict, server: Server, errors: Tensor, rivals: dict[Cause, Tensor], bound: float
 ) -> None:
@@ -119,10 +124,11 @@ def _name_the_cause(
             explanation += " With --base, the check can tell whether it runs the model that this one was trained from."
         explanation += " Otherwise it has other weights, or another config, such as for RoPE."
         verdict.findings.append(Finding("other weights", explanation))
-    elif "base model" in rivals and not _is_closer(errors, rivals["base model"]):
+    elif hidden := [cause for cause, theirs in rivals.items() if not _is_ruled_out(cause, theirs, errors)]:
+        rival = "its base model" if "base model" in hidden else "the same with the base model's experts"
         verdict.checked.append(
-            "On these prompts, rounding hides any difference between the export and its base model. To tell them "
-            "apart, give --prompt some text like the training data."
+            f"On these prompts, rounding hides any difference between the export and {rival}. To tell them apart, "
+            "give --prompt more text like the training data."
         )
     elif not rivals:
         verdict.checked.append("The base model was not compared, and rounding could hide it. Name it with --base.")
