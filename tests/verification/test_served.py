@@ -18,11 +18,14 @@ import pytest
 import torch
 import transformers
 
+from families import if_installed
 from sennit.cli import main
+from sennit.probe.shrink import seeded_model
 from sennit.verification.served import check
 from sennit.verification.served.servers import Continuation
 from sennit.verification.served.streamed import StreamedModel
 from served_cases import END, add_stop_token, change_template, tokenizer, verify, write_base, write_exports
+from shipped import small_config
 
 KEY = "sk-very/secret"
 TOKENIZER = tokenizer()
@@ -176,6 +179,23 @@ def test_only_one_block_has_values_at_a_time(folder):
     streamed.predict([Continuation([1, 2], [3], [{3: 0.0}])])
     assert loaded == [[True, False], [False, True]]
     assert all(parameter.is_meta for parameter in streamed.model.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", if_installed("gpt_oss", "deepseek_v3", "qwen3_5_moe", "llama4", "nemotron_h"))
+def test_a_streamed_adapter_gives_the_engines_log_probs_in_other_families(family, tmp_path):
+    seeded_model(small_config(family)).save_pretrained(tmp_path / "base")
+    engine = write_exports(tmp_path, rate=1e-2)
+    ids = torch.arange(3, 15)[None]
+    expected = engine.predict({"input_ids": ids})[0, 3:-1].log_softmax(-1)
+    every_token = dict.fromkeys(range(expected.shape[1]), 0.0)
+    continuations = [Continuation(ids[0, :4].tolist(), ids[0, 4:].tolist(), [every_token] * len(expected))]
+    streamed = StreamedModel(str(tmp_path / "adapter"), trust_remote_code=False)
+    errors = {
+        bits: (torch.stack(streamed.predict(continuations, bits).log_probs) - expected).abs() for bits in (32, 16, 4)
+    }
+    assert errors[32].max() < 1e-4
+    assert errors[32].median() < errors[16].median() < errors[4].median() < 1
 
 
 def error_of(capsys, folder, url, *flags, status=1):

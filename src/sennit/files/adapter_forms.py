@@ -224,5 +224,5 @@ def restacked(file: AdapterFile, family: Family, experts: Mapping[str, int]) -> 
         "target_parameters": list(dict.fromkeys([*(file.config.get("target_parameters") or ()), *stacks])),
     }
     for key in ("rank_pattern", "alpha_pattern"):
-        config[key] = {name: value for name, value in (config.get(key) or {}).items() if name != GATE_UP_PATTERN}
+        config[key] = {name: value for name, value in (file.config.get(key) or {}).items() if name != GATE_UP_PATTERN}
     return AdapterFile(config, tensors)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +49,7 @@ class StreamedModel:
         """`name` is a whole model or an adapter."""
         keywords: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
         adoption = adopt(open_model(name, experts_implementation="eager", **keywords))
-        self.model: Any = adoption.model.eval()
+        self.model = cast(Any, adoption.model.eval())
         if not self.model.can_generate() or self.model.config.is_encoder_decoder:
             raise ModelError(f"{name} is a {type(self.model).__name__}, and --served needs a causal language model.")
         keep_cpu_tensors_from_gpu_packages(self.model)
