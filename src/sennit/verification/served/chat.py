@@ -80,11 +80,15 @@ def _end_of_answer(tokenizer: Any) -> list[int]:
     """It is empty unless the template puts a special token after an answer."""
     if tokenizer is None or not tokenizer.chat_template:
         return []
-    text = tokenizer.decode(render(tokenizer, [QUESTION, ANSWER], asks_for_more=False))
+    text = _decode(tokenizer, render(tokenizer, [QUESTION, ANSWER], asks_for_more=False))
     _, answer, after = text.rpartition(ANSWER["content"])
     first = tokenizer.encode(after.strip(), add_special_tokens=False)[:1] if answer else []
     return [token for token in first if token in tokenizer.added_tokens_decoder]
 
 
 def _spell(tokenizer: Any, tokens: list[int]) -> str:
-    return repr(tokenizer.decode([token for token in tokens if token < len(tokenizer)]))
+    return repr(_decode(tokenizer, [token for token in tokens if token < len(tokenizer)]))
+
+
+def _decode(tokenizer: Any, tokens: list[int]) -> str:
+    return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
