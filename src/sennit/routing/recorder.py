@@ -16,8 +16,10 @@ from torch import nn
 
 from sennit.core.collectives import reduce_from
 from sennit.core.world import Group
+from sennit.model.patches import Forward, Patch, around_forward, remove_patch
 from sennit.moe.counting import count_choices
 from sennit.moe.experts import ExpertList, GatedExperts
+from sennit.routing.saliency import run_choices_apart
 
 RouterCounts = dict[tuple[int, int], torch.Tensor]
 """Tokens for each of a router's outputs, by the layer's place and its run in the pass: a looped model has several.
@@ -53,6 +55,8 @@ class Routing:
     Such a layer's router adds that number to a choice that a capacity has dropped, and twice it to those of padding.
     """
     scores: list[Scores] = field(default_factory=list)
+    norms: list[torch.Tensor] = field(default_factory=list)
+    """While saliency is measured, for each of `raw_choices`: the norm of each choice's weighted output, [tokens, k]."""
     peers: Group = field(default_factory=Group)
     """The ranks that have the other tokens of the same rows."""
     batch_counts: RouterCounts | None = None
@@ -103,7 +107,9 @@ class RoutingRecorder:
         """`layers` are modules of `sizes` experts. `routers` give logits, each at this place in its output."""
         self.sizes = [*sizes, 1]
         """The parts of a vector of totals: each layer's experts, then the dropped choices."""
+        self._layers = layers
         self._routing: Routing | None = None
+        self._saliency: torch.Tensor | None = None
         for index, layer in enumerate(layers):
             layer.register_forward_hook(partial(self._note_choices, index), with_kwargs=True)
         for router, place in routers:
@@ -117,12 +123,38 @@ class RoutingRecorder:
         finally:
             self._routing = None
 
+    @contextmanager
+    def measuring_saliency(self, device: torch.device) -> Iterator[torch.Tensor]:
+        """Gives each layer's experts, in one vector, the sum of their weighted outputs' norms over the counted tokens.
+
+        It is for passes without gradients. `saliency.py` says how an expert's output is had alone.
+        """
+        self._saliency = torch.zeros(sum(self.sizes[:-1]), dtype=torch.float64, device=device)
+        for layer in self._layers:
+            around_forward(layer, Patch.CALLER, self._note_norms, layer)
+        try:
+            yield self._saliency
+        finally:
+            self._saliency = None
+            for layer in self._layers:
+                remove_patch(layer, Patch.CALLER)
+
     def add_counts(self, routing: Routing, totals: torch.Tensor) -> None:
         *by_layer, dropped = totals.split(self.sizes)
         for layer, experts, is_token, is_dropped in routing.choices():
             by_layer[layer].add_(count_choices(experts, is_token, self.sizes[layer]))
             if is_dropped is not None:
                 dropped.add_((is_dropped & is_token[:, None]).sum())
+        if self._saliency is not None:
+            sums = self._saliency.split(self.sizes[:-1])
+            for (layer, experts, is_token, _), norms in zip(routing.choices(), routing.norms, strict=True):
+                sums[layer].index_add_(0, experts[is_token].flatten(), norms[is_token].flatten().double())
+
+    def _note_norms(self, layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        output, norms = run_choices_apart(layer, forward, *args, **kwargs)
+        if self._routing is not None:
+            self._routing.norms.append(norms)
+        return output
 
     # Only references are kept. Any work here would be missing when the block is recomputed.
     def _note_choices(self, index: int, layer: nn.Module, args: Any, kwargs: Any, _output: Any) -> None:
