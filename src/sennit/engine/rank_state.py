@@ -1,4 +1,4 @@
-"""What this rank holds of a laid-out model, for the packages that build on the engine: `verification` and `compat`."""
+"""What this rank holds of a laid-out model, for the packages that build on the engine, such as `verification`."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sennit.batching.batch import Batch
 from sennit.core.weights import Weight
 from sennit.engine.accumulation import Gradients
 from sennit.engine.given import GivenPasses
@@ -49,6 +50,16 @@ class RankState:
     @property
     def has_balance_term(self) -> bool:
         return self._step.balancing.has_balance_term
+
+    def saliency(self, batch: Batch) -> tuple[Report, Tensor]:
+        """`Engine.evaluate`, and for each layer's experts in turn their sum of routing weight times output norm."""
+        step = self._step
+        rank_batch = step.count_and_cut(batch, local=False)
+        with step.recorder.measuring_saliency(step.device) as sums:
+            report = step.run_without_gradients(rank_batch, step.loss)
+        # The ranks of a TP group have the same tokens.
+        is_first = step.parallel.groups.along("tp").index == 0
+        return report, self.world.control.all_reduce(sums.cpu() * is_first)
 
     def discard_gradients(self) -> None:
         self._step.accumulation.discard()
