@@ -18,6 +18,7 @@ from sennit.cli.data import data
 from sennit.cli.demo import demo
 from sennit.cli.export import export
 from sennit.cli.plan import plan
+from sennit.cli.prune import prune
 from sennit.cli.report import report
 from sennit.cli.train import train
 from sennit.cli.upcycle import upcycle
@@ -45,6 +46,7 @@ app.command(plan)
 app.command(bench)
 app.command(report)
 app.command(upcycle)
+app.command(prune)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -85,7 +87,7 @@ def _explained(error: CycloptsError) -> object:
         several = (
             " For several data files, give their folder or a glob in quotes, such as 'data/*.jsonl', or use --mix."
         )
-        reads_data = (error.command_chain or [""])[0] in ("train", "data")
+        reads_data = (error.command_chain or [""])[0] in ("train", "data", "prune")
         return f"{error.unused_tokens[0]} is one argument too many.{several * reads_data}"
     return error.__cause__ if isinstance(error.__cause__, SennitError) else error
 
