@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from pruning_cases import load_stock, prune_line, write_data, write_model
 from releases import release_config
 from runs import column
 from sennit.cli import app, main
@@ -24,7 +25,8 @@ from sennit.train.model import with_trainable_weights
 from sennit.train.settings import Job
 from shipped import write_release
 
-RECIPES = sorted((Path(__file__).parents[2] / "examples/recipes").glob("*.toml"), key=lambda path: path.stem[::-1])
+HEALING = Path(__file__).parents[2] / "examples/recipes/granite-1b-heal.toml"
+RECIPES = sorted(set(HEALING.parent.glob("*.toml")) - {HEALING}, key=lambda path: path.stem[::-1])
 SHRUNK = {"qwen3-30b": "Qwen3-MoE", "qwen3.5-35b": "Qwen3.5-MoE", "gpt-oss-20b": "gpt-oss"}
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 
@@ -66,3 +68,15 @@ def test_it_runs_on_a_shrunk_model(recipe, tmp_path):
     assert main([*map(str, line), "--lr", "3e-3", "--warmup", "0", "--precision", "bf16"]) == 0
     first, *_, last = column(tmp_path / "run", "loss")
     assert math.isfinite(first) and last < first
+
+
+@pytest.mark.slow
+def test_healing_brings_a_pruned_model_back_towards_the_original(tmp_path):
+    whole, pruned, run = write_model("granitemoe", tmp_path / "whole"), tmp_path / "pruned", tmp_path / "run"
+    assert main(prune_line(whole, write_data(tmp_path), "--keep", 4, "--sizes", 4, "--out", pruned)) == 0
+    line = ["train", "--config", HEALING, "--model", pruned, "--teacher", whole, "--data", tmp_path / "scored.jsonl"]
+    line += ["--out", run, "--cache-dir", tmp_path / "cache", "--rendered", "--steps", 20, "--batch", 4]
+    assert main([*map(str, line), "--eval-data", str(tmp_path / "held_out.jsonl")]) == 0
+    before, after = column(run, "held_out_loss")  # The divergence from the original.
+    assert after < 0.9 * before
+    assert load_stock(run / "model").config.num_local_experts == 4

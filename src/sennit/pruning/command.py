@@ -15,7 +15,6 @@ from sennit.pruning.settings import PruneJob, PruneSettings
 from sennit.pruning.source import PrunableModel
 from sennit.pruning.tensors import Kept
 from sennit.pruning.writing import write_model
-from sennit.train.settings import Settings
 from sennit.train.setup import say
 
 USUAL_SHARES = (0.75, 0.5)
@@ -23,7 +22,8 @@ USUAL_SHARES = (0.75, 0.5)
 
 
 def prune_rank(job: PruneJob) -> None:
-    with Heartbeat(Settings.rank_timeout, Settings.step_timeout).beating():
+    # It watches only for a rank that has died. Loading a large model takes long, and shows no progress.
+    with Heartbeat(job.settings.rank_timeout, step_timeout=math.inf).beating():
         world = World.join()
         if world.rank > 0:
             # Every rank would give the same warnings.

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from sennit.data.options import DataOptions
 from sennit.errors import OptionError, StorageError
-from sennit.options import require_count
+from sennit.options import require_count, require_number
 from sennit.train.settings import WITH_COMMAS, TrainOptions
 
 ScoreName = Literal["reap", "frequency", "random"]
@@ -50,6 +50,8 @@ class PruneSettings:
     """The attention that transformers runs, such as sdpa or eager."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+    rank_timeout: float = 60.0
+    """Seconds of silence from a rank after which the others stop."""
 
     def __post_init__(self) -> None:
         for name in ("keep", "sequences", "nproc", "batch"):
@@ -59,6 +61,7 @@ class PruneSettings:
             require_count("sizes", size)
         if self.seq_len is not None:
             require_count("seq_len", self.seq_len, least=2)
+        require_number("rank_timeout", self.rank_timeout)
         require_count("seed", self.seed, least=0)
         if self.seed >= 2**63:
             raise OptionError(f"seed={self.seed} must be below 2**63.")

@@ -7,7 +7,9 @@ as if those files existed, so that each rank reads only its own part, straight f
 import copy
 import json
 import re
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from sennit.core.weights import skeleton_of
@@ -56,10 +58,10 @@ class PrunableModel:
         experts = experts_in_each_layer(skeleton)
         self.layers = list(find_experts(skeleton))
         """The paths of the MoE layers' experts."""
-        self.router = RouterShape(experts, self._require(routers_run(skeleton)), *find_groups(self._config))
+        self.router = RouterShape(experts, _granted(routers_run(skeleton)), *find_groups(self._config))
         if not self.router.sizes:
             raise Unfit(f"its routers need all of their {experts} experts to choose {self.router.k} for a token")
-        self._require(experts_can_be_cut(self.model))
+        _granted(experts_can_be_cut(self.model))
         if re.search(r"experts\W+\d", json.dumps(_quantization_of(self.source.config))):
             raise Unfit("its quantization_config names single experts, whose numbers would change")
 
@@ -97,7 +99,7 @@ class PrunableModel:
         return open_model(self._name, revision=self.source.hub.get("revision"), **self._keywords)
 
     def open(self, kept: Kept) -> Any:
-        """What `open_model` would give for the folder that holds only these experts."""
+        """What `open_model` would give for the folder that holds only these experts. Check their number first."""
         config, entries = self.keeping(kept)
         if quant_format := self.source.quant_format:
             entries = dequantized(entries, quant_format)
@@ -106,22 +108,34 @@ class PrunableModel:
         origin.files = WeightFiles(entries, skeleton_of(model))
         origin.opened_from = replace(self.source, config=config, entries=entries)
         if missing := [name for name, _ in model.named_parameters() if not origin.in_files(name)]:
-            raise ModelError(f"{self._name} cannot be pruned: the smaller model would lack {missing[0]}.")
+            raise Unfit(f"the smaller model would lack {missing[0]}")
         return model
 
     def _open_empty(self, values: dict[str, Any]) -> Any:
-        return open_model(type(self._config).from_dict(copy.deepcopy(values)), **self._keywords)
+        # Through a file, so that the config is read just as the written one will be.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(values))
+            config = type(self._config).from_pretrained(folder)
+        return open_model(config, **self._keywords)
 
     def _require(self, verdict: Verdict[Any]) -> Any:
-        if isinstance(verdict.error, ModelError) and "cannot be pruned" in str(verdict.error):
-            raise verdict.error
         if not verdict:
-            reason = verdict.error if isinstance(verdict.error, ModelError) else verdict.reason
             raise ModelError(
-                f"{self._name} (model type {self._config.model_type}) cannot be pruned: {str(reason).rstrip('.')}. "
-                "For a smaller model, distil this one into another with `sennit train --objective distill`."
+                f"{self._name} (model type {self._config.model_type}) cannot be pruned: {_reason(verdict)}. "
+                "For a smaller model, distill this one into another with `sennit train --objective distill`."
             )
         return verdict.evidence
+
+
+def _granted(verdict: Verdict[Any]) -> Any:
+    """For a trial within a trial."""
+    if not verdict:
+        raise Unfit(_reason(verdict))
+    return verdict.evidence
+
+
+def _reason(verdict: Verdict[Any]) -> str:
+    return str(verdict.error).rstrip(".") if isinstance(verdict.error, ModelError) else verdict.reason
 
 
 def _routed_skeleton(model: Any) -> Any:
