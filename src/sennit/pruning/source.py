@@ -16,7 +16,7 @@ from sennit.core.weights import skeleton_of
 from sennit.errors import ModelError, OptionError
 from sennit.files.entries import Entry
 from sennit.files.opening import open_model
-from sennit.files.quantized import dequantized
+from sennit.files.quantization.reading import dequantized
 from sennit.files.reading import WeightFiles
 from sennit.files.source import Source
 from sennit.model.building.origin import find_origins
@@ -102,7 +102,7 @@ class PrunableModel:
         """What `open_model` would give for the folder that holds only these experts. Check their number first."""
         config, entries = self.keeping(kept)
         if quant_format := self.source.quant_format:
-            entries = dequantized(entries, quant_format)
+            entries = dequantized(entries, quant_format.name, quant_format.join)
         model = self._open_empty(config)
         origin, _ = find_origins(model)[model]
         origin.files = WeightFiles(entries, skeleton_of(model))

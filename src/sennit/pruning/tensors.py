@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sennit.files.conversions import Conversions
 from sennit.files.entries import TYPES, Entry, entries_of, weight_paths
+from sennit.files.quantization.encoding import Quantized
 from sennit.files.source import Source
 from sennit.probe.cuts import Cut
 from sennit.probe.rule import Unfit
@@ -54,9 +55,6 @@ class StoredTensors:
         conversions = Conversions.of(source.entries, skeleton, skeleton.state_dict())
         self.unused = [entry.key for entry in conversions.unused]
         """The tensors that the model does not load."""
-        # Codes and scales have keys that the source does not list, since it has joined them into plain values.
-        plain = {entry.key for entry in source.entries}
-        quantized_parts = [entry for entry in self.entries if entry.key not in plain]
         for name, cut in cuts.items():
             conversion = conversions.by_target.get(name)
             if conversion is None:
@@ -66,9 +64,11 @@ class StoredTensors:
                 for entries in conversion.entries.values():
                     self._one_by_one[_start_of_numbered(entries)] = cut.layer
             elif conversion.converter is None and not (conversion.is_transposed and cut.dim > 0):
-                self._along[first.key] = cut
-                for part in (part for part in quantized_parts if part.key.startswith(first.key) and part.shape):
-                    if cut.dim > 0 or part.shape[0] != experts:
+                # A quantized tensor is stored as its codes and its scales, and its inputs may have scales too.
+                parts = [*first.stored] if isinstance(first, Quantized) else [first]
+                parts += [it for it in source.activation_scales if it.key.startswith(first.key.removesuffix("weight"))]
+                for part in (part for part in parts if part.shape not in ((), (1,))):
+                    if part.shape[cut.dim : cut.dim + 1] != (experts,):
                         raise Unfit(f"its files share {part.key} between experts")
                     self._along[part.key] = cut
             else:
