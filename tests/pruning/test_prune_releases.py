@@ -21,8 +21,13 @@ from sennit.probe.shrink import seeded_model
 from sennit.pruning import pruner
 from shipped import RELEASES, SIDE_FILES, small_config, write_release
 
-WITH_MTP = {"DeepSeek-V3", "GLM-4.5", "Qwen3.5-MoE", "Nemotron-H"}
-REFUSED = {"deepseek_v4": "picks experts by their numbers, as hash routing does"}
+WITH_MTP_EXPERTS = {"DeepSeek-V3", "GLM-4.5", "Qwen3.5-MoE"}
+"""The small Nemotron-H has a layer for multi-token prediction too. That has no experts, and stays."""
+REFUSED = {
+    "deepseek_v4": "picks experts by their numbers, as hash routing does",
+    "ernie4_5_vl_moe": "text never reaches model.language_model.layers.1.mlp.vision_moe.experts",
+    "zaya": "balancing_biases has the shape [9], which is not one entry for each expert",
+}
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +61,9 @@ def test_a_release_keeps_its_form_bit_for_bit(release, data, tmp_path):
     before, after = weights(source), weights(out)
     layers = whole.config.get_text_config().num_hidden_layers
     mtp = {key for key in before if key.startswith(("mtp.", f"model.layers.{layers}."))}
-    assert bool(mtp) == (release in WITH_MTP) == bool(record(out)["left_out"])
-    assert after.keys() == {key for key in before.keys() - mtp if not re.search(r"experts\.[67]\.", key)}
+    left_out = mtp if release in WITH_MTP_EXPERTS else set()
+    assert any("expert" in key for key in mtp) == bool(left_out) == bool(record(out)["left_out"])
+    assert after.keys() == {key for key in before.keys() - left_out if not re.search(r"experts\.[67]\.", key)}
     for key, tensor in after.items():
         if expert := re.search(r"(?<=experts\.)\d+", key):
             expected = before[f"{key[: expert.start()]}{kept_for(key, out)[int(expert[0])]}{key[expert.end() :]}"]

@@ -5,6 +5,7 @@ bit. Files hold experts in two ways. Those that are stored one by one are left o
 for each expert, such as a stack or a router's weight, gives only the entries that stay.
 """
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.core_model_loading import Concatenate
 
-from sennit.files.conversions import Conversions
+from sennit.files.conversions import Conversion, Conversions
 from sennit.files.entries import TYPES, Entry, entries_of, weight_paths
 from sennit.files.quantization.encoding import Quantized
 from sennit.files.source import Source
@@ -59,20 +61,14 @@ class StoredTensors:
             conversion = conversions.by_target.get(name)
             if conversion is None:
                 raise Unfit(f"its files do not hold {name} as a tensor of its own")
-            first = conversion.first
             if conversion.experts == experts and cut.dim == 0:
                 for entries in conversion.entries.values():
                     self._one_by_one[_start_of_numbered(entries)] = cut.layer
-            elif conversion.converter is None and not (conversion.is_transposed and cut.dim > 0):
-                # A quantized tensor is stored as its codes and its scales, and its inputs may have scales too.
-                parts = [*first.stored] if isinstance(first, Quantized) else [first]
-                parts += [it for it in source.activation_scales if it.key.startswith(first.key.removesuffix("weight"))]
-                for part in (part for part in parts if part.shape not in ((), (1,))):
-                    if part.shape[cut.dim : cut.dim + 1] != (experts,):
-                        raise Unfit(f"its files share {part.key} between experts")
-                    self._along[part.key] = cut
+            elif _keeps_dimension(conversion, cut.dim):
+                for entry in itertools.chain(*conversion.entries.values()):
+                    self._along |= dict.fromkeys(_keys_in_files(entry, source, cut.dim, experts), cut)
             else:
-                raise Unfit(f"its files hold the experts of {first.key} neither one by one nor stacked")
+                raise Unfit(f"its files hold the experts of {name} neither one by one nor stacked")
 
     def keeping(self, kept: Kept) -> list[Entry]:
         entries: list[Entry] = []
@@ -90,6 +86,25 @@ class StoredTensors:
             else:
                 entries.append(entry)
         return entries
+
+
+def _keeps_dimension(conversion: Conversion, dim: int) -> bool:
+    """Whether the experts lie along `dim` in the files too: the tensor is one entry, or several side by side."""
+    if conversion.converter is None:
+        return dim == 0 or not conversion.is_transposed
+    return dim == 0 and all(isinstance(step, Concatenate) and step.dim != 0 for step in conversion.converter.operations)
+
+
+def _keys_in_files(entry: Entry, source: Source, dim: int, experts: int) -> list[str]:
+    """Those to cut. A quantized tensor is stored as its codes and its scales, and its inputs may have scales too."""
+    parts = [*entry.stored] if isinstance(entry, Quantized) else [entry]
+    parts += [scale for scale in source.activation_scales if scale.key.startswith(entry.key.removesuffix("weight"))]
+    # One number serves any experts.
+    parts = [part for part in parts if part.shape not in ((), (1,))]
+    for part in parts:
+        if part.shape[dim : dim + 1] != (experts,):
+            raise Unfit(f"its files share {part.key} between experts")
+    return [part.key for part in parts]
 
 
 def _start_of_numbered(entries: Sequence[Entry]) -> str:
