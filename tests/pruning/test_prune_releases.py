@@ -26,6 +26,8 @@ WITH_MTP_EXPERTS = {"DeepSeek-V3", "GLM-4.5", "Qwen3.5-MoE"}
 REFUSED = {
     "deepseek_v4": "picks experts by their numbers, as hash routing does",
     "ernie4_5_vl_moe": "text never reaches model.language_model.layers.1.mlp.vision_moe.experts",
+    "inkling_text": "gate.weight has the shape [10, 32], which is not one entry for each expert",
+    "longcat_flash": "e_score_correction_bias has the shape [12], which is not one entry for each expert",
     "zaya": "balancing_biases has the shape [9], which is not one entry for each expert",
 }
 

@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import Concatenate
 
 from sennit.files.conversions import Conversion, Conversions
 from sennit.files.entries import TYPES, Entry, entries_of, weight_paths
 from sennit.files.quantization.encoding import Quantized
 from sennit.files.source import Source
 from sennit.probe.cuts import Cut
-from sennit.probe.rule import Unfit
+from sennit.probe.rule import Unfit, trial
 
 Kept = Sequence[Sequence[int]]
 """For each MoE layer, the old numbers of the experts that stay."""
@@ -64,11 +63,13 @@ class StoredTensors:
             if conversion.experts == experts and cut.dim == 0:
                 for entries in conversion.entries.values():
                     self._one_by_one[_start_of_numbered(entries)] = cut.layer
-            elif _keeps_dimension(conversion, cut.dim):
-                for entry in itertools.chain(*conversion.entries.values()):
-                    self._along |= dict.fromkeys(_keys_in_files(entry, source, cut.dim, experts), cut)
-            else:
+                continue
+            dims = (dim for dim, length in enumerate(conversion.first.shape) if length == experts)
+            dim = next((dim for dim in dims if _becomes(conversion, skeleton, dim, cut.dim)), None)
+            if dim is None:
                 raise Unfit(f"its files hold the experts of {name} neither one by one nor stacked")
+            for entry in itertools.chain(*conversion.entries.values()):
+                self._along |= dict.fromkeys(_keys_in_files(entry, source, dim, experts), Cut(cut.layer, dim))
 
     def keeping(self, kept: Kept) -> list[Entry]:
         entries: list[Entry] = []
@@ -88,11 +89,20 @@ class StoredTensors:
         return entries
 
 
-def _keeps_dimension(conversion: Conversion, dim: int) -> bool:
-    """Whether the experts lie along `dim` in the files too: the tensor is one entry, or several side by side."""
-    if conversion.converter is None:
-        return dim == 0 or not conversion.is_transposed
-    return dim == 0 and all(isinstance(step, Concatenate) and step.dim != 0 for step in conversion.converter.operations)
+@trial
+def _becomes(conversion: Conversion, skeleton: Any, in_files: int, in_model: int) -> None:
+    """Whether loading turns one dimension of the files into the model's, whatever it does within each expert.
+
+    Three made-up experts, each filled with its own number, go through the conversion and must come out unmixed.
+    """
+
+    def numbered(shape: Sequence[int], dim: int) -> Tensor:
+        filled = [torch.full((*shape[:dim], *shape[dim + 1 :]), number, dtype=torch.uint8) for number in range(3)]
+        return torch.stack(filled, dim)
+
+    for made in conversion.convert(skeleton, lambda entry: numbered(entry.shape, in_files)).values():
+        if not torch.equal(made, numbered(made.shape, in_model)):
+            raise Unfit("loading mixes the experts")
 
 
 def _keys_in_files(entry: Entry, source: Source, dim: int, experts: int) -> list[str]:
