@@ -79,7 +79,7 @@ def test_scores_losses_and_weights_are_those_of_stock_transformers(family, data,
 
 @pytest.mark.parametrize("packing", ["--packing", "--no-packing"])
 @pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
-@pytest.mark.sweep(6)
+@pytest.mark.sweep(9)
 def test_any_layout_writes_the_same_model(ranks, layout, packing, grouped, data, pruned_alone, tmp_path):
     # Three rows at a time leave some ranks and stages with filler rows.
     line = prune_line(grouped, data, "--keep", 4, "--sizes", 4, "--out", tmp_path, "--batch", 3, packing)
@@ -155,6 +155,7 @@ def test_no_rank_holds_the_whole_model(layout, data, tmp_path):
     assert max(file.stat().st_size for file in (tmp_path / "out").glob("*.safetensors")) < 0.3 * sizes[1]
 
 
+@pytest.mark.slow
 def test_without_held_out_data_or_a_folder_it_holds_a_part_out_and_only_shows(grouped, data, capsys):
     before = contents(grouped)
     assert (

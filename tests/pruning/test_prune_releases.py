@@ -85,7 +85,11 @@ def test_a_release_keeps_its_form_bit_for_bit(release, data, tmp_path):
 @pytest.mark.slow
 def test_a_family_is_pruned_right_or_refused_by_name(family, data, tmp_path, capsys):
     source, out = tmp_path / "source", tmp_path / "out"
-    seeded_model(small_config(family)).save_pretrained(source)
+    config = small_config(family)
+    text = config.get_text_config()
+    if getattr(text, "unpadded_vocab_size", None):
+        text.unpadded_vocab_size = text.vocab_size  # The tokenizer's bytes need all of it.
+    seeded_model(config).save_pretrained(source)
     byte_tokenizer().save_pretrained(source)
     status = main(prune_line(source, data, "--keep", 6, "--sizes", 6, "--out", out))
     if family in REFUSED:
