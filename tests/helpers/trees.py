@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 
 def drawn_documents(seed, count=8, longest=40):
-    """Each starts as an earlier one does, and some add nothing to that. With each comes the place of its first label."""
+    """Each starts as an earlier one does, and some add nothing to that. With each comes its first label's place."""
     chance = random.Random(seed)
     documents = [[chance.randrange(3, 60) for _ in range(longest)]]
     while len(documents) < count:
