@@ -18,7 +18,9 @@ nav:
       - long-rows.md
       - post-training.md
       - prefixes.md
+      - serving.md
       - quantized.md
+      - pruning.md
       - trainer.md
       - moving.md
       - own-models.md

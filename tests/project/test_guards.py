@@ -42,6 +42,7 @@ NOT_TORCHS = {
     *("_asdict", "_fields", "_replace", "_exit", "_current_frames"),  # Python's
     *("_init_weights", "_can_record_outputs", "_keep_in_fp32_modules_strict", "_from_config"),  # transformers'
     *("_attn_implementation", "_apply_post_expert_norm", "_fingerprint"),  # transformers' and datasets'
+    *("_compute_loss", "_metrics"),  # TRL's
     "_read_full_gradient",  # Ours, on a parameter.
 }
 

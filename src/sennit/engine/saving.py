@@ -25,9 +25,10 @@ MERGING = ("merge_and_unload", "merge_adapter", "unload")
 def guard_saving(step: Step, export: Callable[..., object]) -> None:
     given = step.blueprint.adoption.given
     models = {given, step.model}
+    # The model that was there before peft wrapped it. It never trains: the engine has a copy of its modules.
+    if (wrapped := step.blueprint.adoption.wrapped()) is not None:
+        models.add(wrapped)
     if step.blueprint.adapter:
-        # The model that was there before peft wrapped it. It never trains: the engine has a copy of its modules.
-        models.add(step.blueprint.adoption.wrapped)
         for owner, name in itertools.product((given, given.base_model), MERGING):
             vars(owner)[name] = partial(_refuse, f"{name}()", "Call engine.export(folder, merge=True) on every rank.")
 

@@ -66,7 +66,7 @@ def export_model(
     asked = None if quantized else _export_dtype(dtype)
     if merge or quantized or qat:
         contents = as_trained(contents)
-    _, weights, fetch, adapter, owners, _ = contents
+    skeleton, weights, fetch, adapter, owners, _ = contents
     pieces = [Piece(weight, _type_in_file(weight, asked)) for weight in weights]
     usual = asked or _usual_type(pieces)
     if adapter:

@@ -3,6 +3,7 @@
 import copy
 import re
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -68,8 +69,8 @@ class Adoption:
     given: Any
     model: nn.Module
     adapter: Adapter | None = None
-    wrapped: Any = None
-    """After `hand_over`, the model that a PeftModel had inside it before."""
+    wrapped: Callable[[], Any] = lambda: None
+    """After `hand_over`, the model that a PeftModel had inside it before, for as long as the user holds that."""
     fresh: dict[Tensor, Callable[[Tensor], Any]] = field(default_factory=dict)
     """The factors that have no values yet, and what fills a tensor with their first ones."""
     replaced: dict[Tensor, tuple[nn.Parameter, Callable[[Tensor], Tensor]]] = field(default_factory=dict)
@@ -78,7 +79,7 @@ class Adoption:
     def hand_over(self, optimizer: torch.optim.Optimizer) -> None:
         if self.adapter is None:
             return
-        self.wrapped = self.given.base_model.model
+        self.wrapped = weakref.ref(self.given.base_model.model)
         self.given.base_model.model = self.model
         kept = set(self.model.parameters())
         for group in optimizer.param_groups:
