@@ -37,6 +37,17 @@ DENSE = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text",
 MULTIMODAL = [name + "+vision" * (name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) for name in multimodal_moe_families()]
 """With "+vision", a family that also has a class for text alone is built as its multimodal one."""
 COLUMNS = ["ep", "tp-pp", "cp", "shared", "gpu", "files"]
+MAGNIFIES = "the shrunk Gemma-4 magnifies rounding so much that the check is [ill-conditioned](verify.md)"
+EXCEPTIONS = {
+    ("gemma4", "gpu"): ("ILL-CONDITIONED", MAGNIFIES),
+    ("gemma4_text", "gpu"): ("ILL-CONDITIONED", MAGNIFIES),
+    ("gemma4+vision", "gpu"): ("ILL-CONDITIONED", MAGNIFIES),
+    ("phimoe", "gpu"): (
+        "DIFFERENT",
+        "its choices of experts cannot be pinned, so one can flip in bf16, and a router's gradient then differs",
+    ),
+}
+"""By the family and the column: an outcome that follows the processor's rounding, and why. Any other failure counts."""
 BATCH = ragged_batch(3, 11, 100)
 INTRODUCTION = """# Models
 
@@ -58,9 +69,6 @@ experts interface, then the multimodal MoE ones and some dense ones, and shrinks
 - **Whole under TP**: the modules that each TP rank holds and runs whole. The result is the same.
 - **Mixers**: the modules that [get whole rows under `cp`](long-rows.md#mixers), one document at a time.
 
-Two families' results follow the processor's rounding. The shrunk Gemma-4 magnifies rounding so much that it can be
-[ill-conditioned](verify.md), even in fp32. Phi-MoE's choices of experts cannot be pinned, so one can flip in bf16.
-
 {summary}
 
 | family | EP | TP | PP | CP | packed | shared | GPU defaults | files | whole under TP | mixers |
@@ -69,13 +77,13 @@ Two families' results follow the processor's rounding. The shrunk Gemma-4 magnif
 SHIPPED = """
 ## As their makers ship them
 
-These are tiny random models whose files have a release's structure: names, stacking, types, packing, extra tensors and
+These are tiny random models whose files have a release's structure: names, stacking, types, formats, extra tensors and
 side files. No real release of theirs has been run.
 
 - **Full** and **LoRA**: `sennit train --ep 2` runs and its loss falls. On 2 ranks the gradients equal those of the
-  stock model with the unpacked values.
+  stock model with the dequantized values.
 - **Export**: with no weight changed, the `"source"` export has every side file, and every tensor bit for bit under its
-  name. Of a quantized release it has the unpacked values, rounded to bf16.
+  name. Of a quantized release it has the dequantized values, rounded to bf16.
 
 | release | weights | full | LoRA | export |
 |---|---|---|---|---|
@@ -202,6 +210,13 @@ def check_family(config: transformers.PreTrainedConfig, ep: int, columns: list[s
     return results
 
 
+def with_exceptions(family: str, results: dict[str, str]) -> dict[str, str]:
+    for (name, column), (outcome, reason) in EXCEPTIONS.items():
+        if name == family and results.get(column, "").startswith(outcome):
+            results[column] = f"not shown: With a GPU's defaults, {reason}."
+    return results
+
+
 def whole_under_tp(config: transformers.PreTrainedConfig) -> str:
     try:
         paths = plan_splits(seeded_model(config), 2, None).replicated
@@ -230,13 +245,14 @@ def main() -> int:
     results, rows, reasons = {}, [], []
     for family in families:
         config = small_config(family)
-        results[family] = result = check_family(config, 1 if family in DENSE else 2, arguments.columns)
+        result = with_exceptions(family, check_family(config, 1 if family in DENSE else 2, arguments.columns))
+        results[family] = result
         print(family, {kind: text for kind, text in result.items() if text != "equal"} or "equal", flush=True)
         if arguments.out:
             cells = [result[kind].partition(":")[0] for kind in ("ep", "tp", "pp", "cp", "packed", *COLUMNS[3:])]
             rows.append(f"| {' | '.join([family, *cells, whole_under_tp(config), mixers(config)])} |\n")
-            refusals = (result[kind] for kind in ("all", "cp") if result[kind].startswith("refused"))
-            reasons += [f"- {family}: {text.removeprefix('refused: ')}\n" for text in refusals]
+            explained = (result[kind] for kind in ("all", "cp", "gpu") if result[kind].startswith(("refused", "not")))
+            reasons += [f"- {family}: {text.partition(': ')[2]}\n" for text in explained]
     checked = [results[family] for family in moe if family in results]
     labels = {"ep": "under EP", "all": "under EP, TP and PP", "cp": "under CP", "packed": "packed"}
     labels |= {"shared": "with shared prefixes", "gpu": "with a GPU's defaults", "files": "via files"}
@@ -249,7 +265,7 @@ def main() -> int:
     print(summary)
     if arguments.out:
         page = INTRODUCTION.format(version=transformers.__version__, summary=summary) + "".join(rows)
-        page += "".join(["\n## Refusals\n\n", *reasons] if reasons else [])
+        page += "".join(["\n## Refusals and exceptions\n\n", *reasons] if reasons else [])
         page += "\n" + " ".join(f"`{name}` is not checked: {why}." for name, why in UNCHECKED.items()) + "\n"
         page += SHIPPED + "".join(f"| {' | '.join(check_release(release))} |\n" for release in RELEASES)
         arguments.out.write_text(page)
