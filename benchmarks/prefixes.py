@@ -16,7 +16,7 @@ import sennit
 from prefix_jobs import JOBS
 from sennit.core.launch import run_ranks
 
-RANKS, ROUNDS, WARM_UP = 2, 9, 2
+RANKS, ROUNDS, WARM_UP = 2, 4, 1
 
 
 def race(name: str) -> tuple[float, float, float]:

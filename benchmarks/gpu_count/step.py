@@ -78,7 +78,7 @@ def count(case: Case, layers: int) -> dict:
     ids = torch.randint(1000, (ROWS_FOR_A_RANK * case.ranks, LENGTH))
     batch = {"input_ids": ids, "labels": ids} | ({"reference_log_probs": torch.zeros(len(ids))} if case.dpo else {})
     if case.job:
-        batch = JOBS[case.job].batch(ROWS_FOR_A_RANK * case.ranks, 1000)
+        batch = JOBS[case.job].batch(ROWS_FOR_A_RANK * case.ranks * (1 if case.job == "chats" else 2), 1000)
     gpu = StandIn(case.capability)
     ledgers = [Ledger(gpu, case.ranks)]
     with ExitStack() as stack:

@@ -42,8 +42,8 @@ class Job(NamedTuple):
 
 DPO = {"token_loss_fn": PreferenceLoss(), "count_fn": count_pairs, "rows_together": 2}
 JOBS = {
-    "pairs": Job(partial(groups, 2, 16), 1.4, DPO),
-    "groups": Job(partial(groups, 8, 16), 2.3),
+    "pairs": Job(partial(groups, 2, 8), 1.4, DPO),
+    "groups": Job(partial(groups, 8, 8), 2.3),
     "chats": Job(chats, 3.5),
-    "nothing": Job(partial(groups, 1, 16), 0.98),
+    "nothing": Job(partial(groups, 1, 8), 0.98),
 }
