@@ -88,7 +88,7 @@ def main() -> None:
         for name, futures in runs.items():
             case, found = CASES[name], whole_model(*(future.result() for future in futures))
             seconds, totals = found["seconds"], found["totals"]
-            in_update = ("optim/", "lean_adamw/", "zero/update", "core/region")
+            in_update = ("optim/", "lean_adamw/", "engine/update", "core/region")
             update = sum(each for key, each in seconds.items() if any(map(key.__contains__, in_update)))
             figures = [seconds.total() * 1e3, case.target, update * 1e3, totals["launches"], found["calls"].total()]
             figures += [totals["waits"], totals["peak"] / 2**30]

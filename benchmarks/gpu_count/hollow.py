@@ -57,7 +57,7 @@ class Hollow(TorchDispatchMode):
             likes = _shapes_of(operator, given, args, kwargs)
         except (NotImplementedError, RuntimeError):  # The shapes depend on the values.
             return operator(*args, **kwargs)
-        if not reads_hollow and all(each.numel() < LARGE for each in tensors_in(likes)):
+        if not reads_hollow and name != "topk" and all(each.numel() < LARGE for each in tensors_in(likes)):
             result = operator(*args, **kwargs)
             return result.zero_() if "empty" in name else result
         result = tree_map_only(Tensor, _without_values, likes)

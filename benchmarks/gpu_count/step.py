@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from unittest import mock
 
+import hollow
 import torch
 import torch.distributed as dist
 import transformers
 import triton
-from hollow import Hollow
 from ledger import Ledger
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -78,13 +78,13 @@ def count(case: Case, layers: int) -> dict:
     ids = torch.randint(1000, (ROWS_FOR_A_RANK * case.ranks, LENGTH))
     batch = {"input_ids": ids, "labels": ids} | ({"reference_log_probs": torch.zeros(len(ids))} if case.dpo else {})
     if case.job:
-        batch = JOBS[case.job].batch(ROWS_FOR_A_RANK * case.ranks * (1 if case.job == "chats" else 2), 1000)
+        batch = JOBS[case.job].batch(case.ranks * (1 if case.job == "chats" else 8), 1000)
     gpu = StandIn(case.capability)
     ledgers = [Ledger(gpu, case.ranks)]
     with ExitStack() as stack:
         for owner, name, value in _patches(case, ledgers):
             stack.enter_context(mock.patch.object(owner, name, value))
-        stack.enter_context(Hollow())
+        stack.enter_context(hollow.Hollow())
         model = transformers.AutoModelForCausalLM.from_config(config(layers), dtype=torch.bfloat16)
         model = (add_lora(model, case.lora_rank) if case.lora_rank else model).train()
         losses = {"token_loss_fn": PreferenceLoss(0.1, "sigmoid"), "count_fn": count_pairs} if case.dpo else {}
@@ -151,6 +151,9 @@ def _patches(case: Case, ledgers: list[Ledger]):
     yield dist, "all_gather_object", gather_objects
     yield dist, "new_group", new_group
     yield torch.UntypedStorage, "resize_", resize
+    if case.job:
+        # Its passes are longer, and the tensors that say where their tokens go must keep their values.
+        yield hollow, "LARGE", 2**20
     if case.ships_in:
         choose, shipped = blueprint.choose_formats, partial(format_like, SHIPPED[case.ships_in])
         yield blueprint, "choose_formats", lambda model, weights, *_: choose(model, weights, None, shipped)

@@ -82,7 +82,7 @@ def test_only_the_step_that_has_the_long_row_runs_a_row_at_a_time(tmp_path, flag
 
     # Eight rows of 2,000 tokens would not fit.
     with mock.patch.object(Step, "call_model", noting):
-        assert train(f"--memory 12MiB {flags}", data="long.jsonl") == 0
+        assert train(f"--memory 12MiB --no-share-prefixes {flags}", data="long.jsonl") == 0
     assert shapes == {(8, 52): 3, (1, 56): 7, (1, 2022): 1}
 
 
