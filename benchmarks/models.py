@@ -41,7 +41,6 @@ MAGNIFIES = "the shrunk Gemma-4 magnifies rounding so much that the check is [il
 EXCEPTIONS = {
     ("gemma4", "gpu"): ("ILL-CONDITIONED", MAGNIFIES),
     ("gemma4_text", "gpu"): ("ILL-CONDITIONED", MAGNIFIES),
-    ("gemma4+vision", "gpu"): ("ILL-CONDITIONED", MAGNIFIES),
     ("phimoe", "gpu"): (
         "DIFFERENT",
         "its choices of experts cannot be pinned, so one can flip in bf16, and a router's gradient then differs",
