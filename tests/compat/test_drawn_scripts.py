@@ -10,7 +10,7 @@ TOGETHER = 10
 
 
 @pytest.mark.parametrize("first", range(0, 200, TOGETHER))
-@pytest.mark.sweep(10)
+@pytest.mark.sweep(20)
 def test_no_silent_difference(first, tmp_path, subtests):
     scripts = [draw(seed) for seed in range(first, first + TOGETHER)]
     for number, script in enumerate(scripts):

@@ -45,6 +45,7 @@ def stock_loss_and_gradients(folder):
 
 
 @pytest.mark.parametrize(("family", "qat", "layout"), LAYOUTS, ids=str)
+@pytest.mark.sweep(2)
 def test_a_full_tune_has_the_exports_loss_and_gradients(family, qat, layout, tmp_path):
     write_model(family, tmp_path / "source")
     loss, gradients, masters = on_ranks(train, 2, tmp_path / "source", tmp_path, False, {"qat": qat, **layout})[0]
