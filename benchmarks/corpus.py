@@ -25,7 +25,7 @@ from sennit.core.launch import run_ranks
 
 SIZES, DOCUMENT, TURNS = (10**8, 10**9), 1000, 5
 GROWTH_TARGET, SHARE_TARGET, CORES_TARGET = 1.2, 0.3, 1.7
-CHATS, SHARDS = 12_000, 8
+CHATS, SHARDS, CORES_TURNS = 12_000, 8, 7
 
 
 def write_megatron(prefix: Path, tokens: int) -> None:
@@ -119,7 +119,7 @@ def tokenize(path: Path, cores: int) -> float:
 
 def measure_cores(folder: Path, fresh: ProcessPoolExecutor) -> bool:
     write_chats(path := folder / "chats.jsonl", CHATS, answers=1)
-    turns = [[fresh.submit(tokenize, path, cores).result() for cores in (1, 2)] for _ in range(3)]
+    turns = [[fresh.submit(tokenize, path, cores).result() for cores in (1, 2)] for _ in range(CORES_TURNS)]
     print_table(
         [{"tokens/s, one core": f"{one:,.0f}", "two": f"{two:,.0f}", "ratio": f"{two / one:.2f}"} for one, two in turns]
     )

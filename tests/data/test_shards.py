@@ -15,9 +15,10 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from collective_order import replay
 from data_cases import BYTES, chat, corpus_of, epoch, texts, write
 from harness import on_ranks
-from runs import column, command, write_inputs
+from runs import column, command, run_on_stand_in, write_inputs
 from sennit.cli import main
 from sennit.core import storage
 from sennit.data import preparing, shards, workers
@@ -196,3 +197,22 @@ def test_each_rank_reads_only_its_rows_and_the_run_is_that_of_whole_batches(tmp_
         assert column(tmp_path / "own", name) == pytest.approx(column(tmp_path / "whole", name), rel=1e-4)
     if "--ep" in flags:
         assert max(read) <= 0.33 * everything
+
+
+def _train_on_the_stand_in(arguments, is_large):
+    shards.SHARD_BYTES = 400
+    with mock.patch("sennit.data.mix.Mix.is_large", is_large):
+        return run_on_stand_in(arguments)
+
+
+@pytest.mark.slow
+def test_on_the_cuda_path_a_ranks_own_rows_cost_no_host_synchronization(tmp_path):
+    inputs = write_inputs(tmp_path)
+    waits = {}
+    for name, is_large in (("own", True), ("whole", False)):
+        line = command(inputs, tmp_path / name, "--ep", "2", "--steps", "3", "--batch", "6")
+        results = on_ranks(_train_on_the_stand_in, 2, line, is_large)
+        assert replay([calls for calls, _ in results])
+        waits[name] = [len(step) for _, steps in results for step in steps]
+    assert waits["own"] == waits["whole"]
+    assert column(tmp_path / "own", "loss") == pytest.approx(column(tmp_path / "whole", "loss"), rel=2**-8)

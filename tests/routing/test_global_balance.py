@@ -94,7 +94,7 @@ def test_it_needs_no_micro_batch_of_one_row_and_verify_knows_it():
 
 
 @pytest.mark.parametrize("family", ["longcat_flash", "zaya", "inkling2_loop_text"])
-@pytest.mark.sweep(4)
+@pytest.mark.slow
 def test_routers_with_outputs_past_the_experts_and_layers_that_run_twice(family):
     config, reports = shrink(sample_config(family), ep=2, tp=1, layers=2), []
     for balance in ("layer", "global"):

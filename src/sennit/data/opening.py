@@ -15,7 +15,7 @@ from sennit.data.columns import Chat, Example
 from sennit.data.notes import Notes
 from sennit.data.options import DataOptions
 from sennit.data.readers import arrow_rows, read_piece, read_rows
-from sennit.data.shards import Piece, cut_files, digest, parts_for
+from sennit.data.shards import Piece, cut_files, digest, parts_for, share_of
 from sennit.data.sources import VALIDATION, MissingSplit, find_files, format_of, is_saved_dataset, place_of
 from sennit.errors import DataError
 
@@ -117,7 +117,7 @@ def _with_splits(source: str, options: DataOptions) -> Dataset:
     def one(split: str) -> Dataset:
         def shard(part: int) -> Shard:
             def read(notes: Notes) -> Iterator[Example]:
-                share = range(len(rows) * part // parts, len(rows) * (part + 1) // parts)
+                share = share_of(len(rows), part, parts)
                 tables = (rows[start : min(start + 64, share.stop)] for start in share[::64])
                 numbered = arrow_rows((batch for table in tables for batch in table.to_batches()), name, share.start)
                 return _in(Path(source if is_saved else "").expanduser(), read_rows(numbered, options, notes))

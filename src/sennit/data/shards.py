@@ -30,7 +30,11 @@ class Piece(NamedTuple):
     parts: int = 1
 
     def share_of(self, total: int) -> range:
-        return range(total * self.part // self.parts, total * (self.part + 1) // self.parts)
+        return share_of(total, self.part, self.parts)
+
+
+def share_of(total: int, part: int, parts: int) -> range:
+    return range(total * part // parts, total * (part + 1) // parts)
 
 
 def digest(file: Place) -> str:
