@@ -1,10 +1,14 @@
 """A corpus of several shards has the same rows as a whole one, and is prepared only once."""
 
 import gzip
+import io
 import json
+import os
 import re
+import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, redirect_stderr
+from datetime import timedelta
 from unittest import mock
 
 import datasets
@@ -21,7 +25,7 @@ from harness import on_ranks
 from runs import column, command, run_on_stand_in, write_inputs
 from sennit.cli import main
 from sennit.core import storage
-from sennit.data import preparing, shards, workers
+from sennit.data import cache, preparing, shards, workers
 from sennit.data.mix import prepare
 from sennit.data.options import DataOptions
 from sennit.data.shards import Piece, bytes_of
@@ -120,6 +124,33 @@ def test_a_damaged_shard_is_named_when_it_is_used_and_is_then_made_again(tmp_pat
     assert texts(epoch(corpus_of(path, tmp_path, seq_len=32))) == expected
 
 
+def test_a_purged_cache_stops_a_run_only_once(tmp_path):
+    path = write(tmp_path / "a.jsonl", ROWS)
+    expected = texts(epoch(corpus_of(path, tmp_path, seq_len=32)))
+    for file in tmp_path.glob(".cache/*/tokens.bin"):
+        file.unlink()
+    with pytest.raises(DataError, match="damaged or gone"):
+        epoch(corpus_of(path, tmp_path, seq_len=32))
+    assert texts(epoch(corpus_of(path, tmp_path, seq_len=32))) == expected
+
+
+def test_two_machines_whose_locks_do_not_meet_may_write_one_entry(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "one_at_a_time", lambda *_: nullcontext())
+
+    def quick(folder):
+        write(folder / "tokens.bin", "whole")
+        return {"by": "the quick one"}
+
+    def slow(folder):
+        write(folder / "tokens.bin", "half")
+        with mock.patch("socket.gethostname", return_value="another"):
+            cache.Cache(tmp_path).get("key", quick)
+        return {"by": "the slow one"}
+
+    assert cache.Cache(tmp_path).get("key", slow) == {"by": "the quick one"}
+    assert (tmp_path / "key/tokens.bin").read_text() == "whole" and not list(tmp_path.glob("*.partial"))
+
+
 def test_a_stored_run_from_before_there_were_shards_keeps_its_order(tmp_path):
     """The fingerprint is the one that release 87f6b22 gives."""
     target = Target(BYTES, 32, len(BYTES), True, is_sharded=False)
@@ -161,6 +192,43 @@ def test_ranks_and_cores_share_the_work_and_a_bad_row_stops_them_all(tmp_path, r
     )
     write(path, [*ROWS[:40], {"text": []}, {"text": {"a": 1}}, *ROWS[40:]])
     assert all("a.jsonl from byte" in said for said in on_ranks(_prepare_in_a_team, ranks, path, cores))
+
+
+def _meet_late(seconds):
+    team = workers.Team(dist.get_rank(), dist.get_world_size(), dist.group.WORLD.get_group_store())
+    impatient = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
+    for late in range(team.size):
+        with team.waiting_for_all():
+            time.sleep(1.5 * seconds * (team.rank == late))
+        dist.barrier(impatient)
+    return True
+
+
+def test_ranks_wait_for_a_slow_tokenizer_longer_than_a_collective_would():
+    assert on_ranks(_meet_late, 2, 2) == [True, True]
+
+
+def test_a_full_disk_on_one_rank_stops_the_others():
+    store = dist.HashStore()
+    with pytest.raises(OSError, match="No space"):
+        workers.Team(0, 2, store).each_shard(mock.Mock(side_effect=OSError(28, "No space left")), 4, "Tokenized")
+    with pytest.raises(DataError, match=r"Rank 0 cannot keep its tokens.*No space left"):
+        workers.Team(1, 2, store).each_shard(lambda number, wait: {}, 4, "Tokenized")
+
+
+def _train_on_a_copy_of_its_own(inputs, top):
+    with redirect_stderr(io.StringIO()) as said:
+        os.chdir(top / str(dist.get_rank()))
+        return main(
+            ["train", str(inputs / "model"), "data", "--from-scratch", "--out", str(top / "run")]
+        ), said.getvalue()
+
+
+def test_machines_with_different_validation_data_are_refused(tmp_path):
+    for name in ("0/data/train.jsonl", "1/data/train.jsonl", "0/data/val.jsonl"):
+        write(tmp_path / name, ROWS)
+    (first, said), (second, _) = on_ranks(_train_on_a_copy_of_its_own, 2, write_inputs(tmp_path), tmp_path)
+    assert first == second == 1 and "different data to measure" in said
 
 
 def _train_on_shards(arguments, whole_batches=False):

@@ -29,6 +29,7 @@ from sennit.core import storage
 from sennit.core.storage import locks, remote
 from sennit.errors import RankError
 from sennit.files.checkpoint import folder as checkpoints
+from sennit.files.checkpoint import state as checkpoint_state
 from sennit.train.demo import reference_text
 
 RECIPE = ["--batch", "4", "--seq-len", "16", "--lr", "1e-2", "--lr-schedule", "constant", "--warmup-steps", "0"]
@@ -133,6 +134,36 @@ def test_one_of_several_gets_the_lock_and_a_second_run_is_kept_out(inputs, monke
         (lock / "000000009").write_bytes(b"A later run has taken over.")
         with pytest.raises(locks.Taken):
             require()
+
+
+def test_a_run_that_loses_its_lease_during_an_upload_leaves_the_new_holders_checkpoints_alone(inputs, capsys):
+    out = storage.place(f"{BUCKET}/lost")
+    theirs = [out / f"checkpoints/{name}/manifest.json" for name in ("000001-step-1", "000002-step-2")]
+    write_parts = checkpoint_state.write_parts
+
+    def overtaken(*arguments):
+        files = write_parts(*arguments)
+        for file in (out / ".lock/000000009", *theirs):
+            file.write_bytes(b"A later run has taken over.")
+        return files
+
+    with mock.patch.object(checkpoint_state, "write_parts", overtaken):
+        assert main(command(inputs, out, "--steps", 1, "--keep", 1, "--cache-dir", "tokens")) == 1
+    assert "Another run has taken over" in capsys.readouterr().err
+    assert [file.read_bytes() for file in theirs] == [b"A later run has taken over."] * 2
+
+
+@pytest.mark.parametrize("secret", ["plain-secret", "a/secret/with+slashes"])
+def test_a_url_with_a_password_is_refused_and_not_repeated(inputs, secret, capsys):
+    assert main(command(inputs, f"s3://KEY:{secret}@bucket/run")) == 2
+    said = capsys.readouterr().err
+    assert "has a password" in said and secret not in said
+
+
+def test_a_folder_from_save_to_disk_is_refused_in_a_store(inputs, capsys):
+    storage.place(f"{BUCKET}/saved/dataset_dict.json").write_text('{"splits": ["train"]}')
+    assert main(["data", f"{inputs}/model", f"{BUCKET}/saved"]) == 1
+    assert "Store it as Parquet" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from sennit import Engine
 from sennit.cli import main
 from sennit.core import storage
 from sennit.core.heartbeat import Heartbeat
+from sennit.files.checkpoint import folder as checkpoints
 from sennit.train import save_clock, start_checks
 
 
@@ -96,3 +97,19 @@ def _one_rank_imports_slowly():
 
 def test_a_rank_that_imports_slowly_is_not_dead():
     assert on_ranks(_one_rank_imports_slowly, 2) == ["alive"] * 2
+
+
+def test_a_requeued_job_never_erases_its_own_run(inputs, tmp_path, monkeypatch, capsys):
+    line = command(inputs, tmp_path, "--steps", "2", "--overwrite")
+    assert main(line) == 0 and "resume it without --overwrite" in capsys.readouterr().out
+    before = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert main(line) == 2 and "Slurm has requeued this job" in capsys.readouterr().err
+    assert before == {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
+
+
+def test_a_resume_checks_its_checkpoint_once(inputs, tmp_path):
+    assert main(command(inputs, tmp_path, "--steps", "1")) == 0
+    with mock.patch.object(checkpoints, "find_damage", side_effect=checkpoints.find_damage) as checked:
+        assert main(command(inputs, tmp_path, "--steps", "2")) == 0
+    assert checked.call_count == 1

@@ -6,7 +6,7 @@ written last and has a checksum. So a killed process leaves nothing that could b
 
 import hashlib
 import json
-import shutil
+import socket
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -59,13 +59,22 @@ class Cache:
         with one_at_a_time(self.folder / f"{key}.lock", wait):
             if (found := self.find(key)) is not None:
                 return found
-            with self._draft(key) as draft:
-                # Through JSON, so that the writer gets just what a later reader does.
-                record = json.loads(json.dumps(write(draft)))
-                (draft / RECORD).write_text(json.dumps({"record": record, "checksum": key_of(key, record)}))
-                for file in storage.files_in(draft):
-                    storage.sync(file)
-                storage.move_folder(draft, self.folder / key, RECORD)
+            try:
+                return self._write(key, write)
+            except OSError:
+                # Some shared disks lock only within a machine, so another one may have finished first.
+                if (found := self.find(key)) is None:
+                    raise
+                return found
+
+    def _write(self, key: str, write: Callable[[Path], Record]) -> Record:
+        with self._draft(key) as draft:
+            # Through JSON, so that the writer gets just what a later reader does.
+            record = json.loads(json.dumps(write(draft)))
+            (draft / RECORD).write_text(json.dumps({"record": record, "checksum": key_of(key, record)}))
+            for file in storage.files_in(draft):
+                storage.sync(file)
+            storage.move_folder(draft, self.folder / key, RECORD)
         return record
 
     def forget(self, key: str) -> None:
@@ -73,17 +82,24 @@ class Cache:
 
     @contextmanager
     def _draft(self, key: str) -> Iterator[Path]:
-        if isinstance(self.folder, Path):
-            draft = self.folder / f"{key}.partial"
-            storage.remove(self.folder / key)
-            storage.remove(draft)
-            draft.mkdir()
-        else:
-            draft = Path(tempfile.mkdtemp(prefix="sennit-"))
+        if not isinstance(self.folder, Path):
+            with tempfile.TemporaryDirectory(prefix="sennit-", ignore_cleanup_errors=True) as name:
+                yield Path(name)
+            return
+        drafts = self.folder / f"{key}.partial"
+        draft = drafts / socket.gethostname()
+        storage.remove(self.folder / key)
+        storage.remove(draft)
+        draft.mkdir(parents=True)
         try:
             yield draft
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        except BaseException:
+            storage.remove(draft)
+            with suppress(OSError):
+                drafts.rmdir()
+            raise
+        # The entry is whole, so no other machine's draft is needed, nor what a killed process has left.
+        storage.remove(drafts)
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:

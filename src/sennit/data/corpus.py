@@ -73,10 +73,12 @@ class Corpus:
         return self._images.of(number) if self._images else []
 
     def _read(self, number: int) -> np.ndarray:
-        run = bisect_right(self._starts, number) - 1
-        is_held_out, place = divmod(run, len(self._shards))
-        shard = self._shards[place]
-        within = number - self._starts[run] + is_held_out * shard.sequences
+        # The numbers go through all shards' sequences that train, and then once more through their held-out ones.
+        stretch = bisect_right(self._starts, number) - 1
+        shard = self._shards[stretch % len(self._shards)]
+        within = number - self._starts[stretch]
+        if stretch >= len(self._shards):
+            within += shard.sequences
         try:
             return read_sequence(self._cache.folder / shard.packed / INDEX, self._tokens_of(shard), within)
         except Damaged:

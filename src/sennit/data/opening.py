@@ -100,6 +100,11 @@ def _with_splits(source: str, options: DataOptions) -> Dataset:
     import datasets
 
     is_saved = is_saved_dataset(source)
+    if is_saved and storage.is_url(source):
+        raise DataError(
+            f"{source} was written by save_to_disk, and each rank would have to download all of it at each start. "
+            "Store it as Parquet files, with to_parquet, or copy it to a disk."
+        )
     try:
         if is_saved:
             splits = datasets.load_from_disk(os.path.expanduser(source))

@@ -21,7 +21,7 @@ from sennit.data.lengths import choose_length
 from sennit.data.opening import Dataset
 from sennit.data.options import DataOptions
 from sennit.data.order import held_out_count, shuffled
-from sennit.data.sequences import BOUNDS, pack
+from sennit.data.sequences import BOUNDS, INDEX, pack
 from sennit.data.target import Target
 from sennit.data.tokenizing import Tokenized, read_tokenized, tokenize
 from sennit.data.workers import Team
@@ -125,9 +125,17 @@ class _Preparation:
                 (folder / TOKENS).unlink()
             return record | {"key": key, "has_own_tokens": has_own_tokens}
 
-        held_out = self._held_out and [self._held_out, self._first_rows[number], self._first_rows[-1]]
+        held_out = [self._held_out, self._first_rows[number], self._first_rows[-1]] if self._held_out else 0
         key = key_of(self._keys[number], seq_len, self._target.packing_identity(), self._options.packing, held_out)
+        if (found := self._cache.find(key)) is not None and not self._has_files(number, found):
+            self._cache.forget(key)
         return self._mending(number, lambda: self._cache.get(key, write, wait))
+
+    def _has_files(self, number: int, packed: Record) -> bool:
+        """A purge of old files may have left only the records, and each shard would then stop a run in its turn."""
+        entry = self._cache.folder / packed["key"]
+        tokens = (entry if packed["has_own_tokens"] else self._cache.folder / self._keys[number]) / TOKENS
+        return tokens.is_file() and (entry / INDEX).is_file()
 
 
 def _fingerprint(packed: list[Record], facts: Record) -> str:

@@ -18,7 +18,7 @@ from sennit.data.sources import COMPRESSIONS, format_of
 
 SHARD_BYTES = 2**26
 """A run's sequences follow from it, so stored runs need it to stay as it is."""
-SEARCHED_BYTES = 2**16
+SEARCHED_BYTES = 2**20
 CUTS = {"json": re.compile(rb"}\r?\n(?={)"), "text": re.compile(rb"[!-~](?= [!-~])")}
 """A piece may start where one of these ends."""
 LONGEST_CUT = 4

@@ -4,6 +4,7 @@ No rank is told what to do. Each starts on its own share, and then takes whateve
 a cache finish together, and a machine that has a cache of its own ends up with all of it.
 """
 
+import math
 import multiprocessing
 import os
 import random
@@ -27,6 +28,7 @@ from sennit.errors import DataError, SennitError
 
 REPORT_SECONDS = 30
 FAILURE = "data failure"
+ARRIVALS = "data arrivals"
 
 Work = Callable[[int, bool], Record]
 """Gets a shard's number, and whether to wait for another process that is at it. If not, it raises `Taken`."""
@@ -68,6 +70,40 @@ class Team:
             if self.store is not None:
                 self.store.compare_set(FAILURE, "", str(error))
             raise
+        except OSError as error:
+            if self.store is not None:
+                said = f"Rank {self.rank} cannot keep its tokens: {error}. Make room, or give --cache-dir."
+                self.store.compare_set(FAILURE, "", said)
+            raise
+
+    @contextmanager
+    def waiting_for_all(self) -> Iterator[None]:
+        """After the body, waits for the other ranks with no time limit.
+
+        A collective would give up, since a machine whose cache is empty can take hours longer than the others. The
+        heartbeat notices a rank that dies meanwhile.
+        """
+        try:
+            yield
+        except (SennitError, OSError):
+            self._wait_for_all()
+            raise
+        except BaseException:
+            # The others find in their next collective that this rank has gone.
+            if self.store is not None:
+                self.store.add(ARRIVALS, 1)
+            raise
+        self._wait_for_all()
+
+    def _wait_for_all(self) -> None:
+        if self.store is None:
+            return
+        # The count runs on from one meeting to the next.
+        everyone = math.ceil(self.store.add(ARRIVALS, 1) / self.size) * self.size
+        started = time.monotonic()
+        while self.store.add(ARRIVALS, 0) < everyone:
+            # The longer it has taken, the less often the store is asked.
+            time.sleep(min(1.0, (time.monotonic() - started) / 10))
 
     def for_task(self, name: str) -> "Team":
         """A failure of one source does not stop the next, since a run may do without a validation split."""

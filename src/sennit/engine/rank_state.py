@@ -1,6 +1,6 @@
 """What this rank holds of a laid-out model, for the packages that build on the engine, such as `verification`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,14 @@ class RankState:
     @property
     def has_save_failed(self) -> bool:
         return self._saver.has_failed
+
+    def guard_saves(self, require_lock: Callable[[], None]) -> None:
+        """Rank 0 calls it before a save commits or removes anything."""
+        self._saver.require_lock = require_lock
+
+    def restore(self, checkpoint: Place, state: dict[str, Any], with_optimizer: bool) -> None:
+        """`Engine.load` for a new engine, of what `newest_state` has given. So the files are not checked twice."""
+        self._saver.restore(checkpoint, state, with_optimizer)
 
     def discard_gradients(self) -> None:
         self._step.accumulation.discard()

@@ -78,7 +78,8 @@ class Loop:
         # It outlasts the heartbeat, or torchrun's SIGTERM after a death would end us before we had named the rank.
         stopped_by = self._take_steps(self._cleanup.enter_context(StopRequest()))
         if stopped_by:
-            say(self._world, f"Stopped and saved at step {self._position.step}. The same command resumes the run.")
+            command = "The same command without --overwrite" if self._settings.overwrite else "The same command"
+            say(self._world, f"Stopped and saved at step {self._position.step}. {command} resumes the run.")
             # The others wait, since torchrun ends all ranks once one has gone.
             with self._world.together():
                 if self._leads and stopped_by == signal.SIGUSR1:
@@ -214,6 +215,8 @@ class Loop:
         folder = self._run.folder
         if run.start.step == 0:
             folder.clear()
+        if self._settings.overwrite:
+            say(self._world, "If this run stops, resume it without --overwrite, which would erase it.")
         length = {} if self._settings.epochs else {"steps": run.start.steps}
         folder.store_options(options := run.job.values() | length | {"micro_batch": run.start.micro_batch})
         metrics = Metrics(

@@ -10,7 +10,7 @@ from sennit.data.sources import find_files
 from sennit.errors import OptionError
 from sennit.train.folder import RunFolder
 from sennit.train.settings import Job
-from sennit.train.slurm import requeue_at_warning
+from sennit.train.slurm import requeue_at_warning, was_requeued
 from sennit.train.stopping import StopRequest
 
 RANK_MODULES = ("sennit.train.loop",)
@@ -26,6 +26,11 @@ def run_training(job: Job) -> int:
     for name in settings.trackers:
         if not find_spec(name):
             raise OptionError(f"--report-to {name} needs that package. Install it with: pip install {name}")
+    if settings.overwrite and was_requeued():
+        raise OptionError(
+            f"Slurm has requeued this job, and --overwrite would erase what it has saved in {settings.out}. "
+            "Submit it again without that flag, and it resumes."
+        )
     stopped_by = _join_torchrun(job) if under_torchrun() else _start_ranks(job)
     return 128 + stopped_by if stopped_by else 0
 

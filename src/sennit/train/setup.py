@@ -76,6 +76,7 @@ class Run:
 
 class StoredRun(NamedTuple):
     checkpoint: Place
+    state: dict[str, Any]
     position: Position
     lora_targets: list[str]
 
@@ -147,8 +148,10 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
 
     stopwatch = Stopwatch(torch.device("cpu"))
     batches = objective.batch_source(RunParts(engine, start, folder, stopwatch, cleanup))
+    engine.rank_state.guard_saves(folder.require_lock)
     if stored:
-        engine.load(stored.checkpoint, optimizer=settings.optimizer == stored.position.identity["optimizer"])
+        has_same_optimizer = settings.optimizer == stored.position.identity["optimizer"]
+        engine.rank_state.restore(stored.checkpoint, stored.state, has_same_optimizer)
         message = f"Resuming after step {start.step}."
         if stored.position.steps != start.steps:
             message += f" The schedule had {stored.position.steps} steps, and now spans {start.steps}."
@@ -202,7 +205,7 @@ def _find_stored_run(settings: Settings, folder: RunFolder, world: World) -> Sto
         return None
     checkpoint, state = newest_state(folder.checkpoints, world)
     position = Position.stored_in(state["extra"], folder.checkpoints)
-    return StoredRun(checkpoint, position, stored_targets(settings, position, state["model"]))
+    return StoredRun(checkpoint, state, position, stored_targets(settings, position, state["model"]))
 
 
 def _open_model(job: Job, objective: Objective, stored: StoredRun | None, train_vision: bool) -> tuple[Any, Target]:

@@ -20,6 +20,10 @@ def requeue() -> None:
             log.warning("The job could not be requeued (%s). Submit it again, and it resumes.", error)
 
 
+def was_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
 def requeue_at_warning() -> None:
     """For the time before the first step, which can be long. There is nothing to save yet."""
     if "SLURM_JOB_ID" in os.environ and threading.current_thread() is threading.main_thread():

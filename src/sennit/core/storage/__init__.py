@@ -38,8 +38,8 @@ def place(name: "str | os.PathLike[str] | Place") -> Place:
     rest = found[4].rstrip("/")
     if protocol == "file":
         return Path("/", rest)
-    # The URL goes into logs and into options.toml. This error does not repeat it.
-    if re.match(r"[^/]*:[^/]*@|.*\?.*=", rest):
+    # The URL goes into logs and into options.toml. This error does not repeat it. A key may have slashes.
+    if re.match(r"[^/]*:.*@|.*\?.*=", rest):
         raise OptionError(
             f"The {protocol}:// URL has a password or a query in it. Give the plain URL, and the credentials in the "
             "way of the store's own library, such as its environment variables."
@@ -177,8 +177,10 @@ def move_folder(source: Place, target: Place, mark: str) -> None:
         source.rename(target)
         return
     files = files_under(source)
-    for lot in ([file for file in files if file != source / mark], [source / mark] * (source / mark in files)):
-        side_by_side(lambda file: move_file(file, target / name_within(file, source)), lot)
+    others = [file for file in files if file != source / mark]
+    side_by_side(lambda file: move_file(file, target / name_within(file, source)), others)
+    if source / mark in files:
+        move_file(source / mark, target / mark)
     remove(source)
 
 
@@ -189,7 +191,9 @@ def remove(where: Place, marks: Collection[str] = ()) -> None:
     elif isinstance(where, Path):
         shutil.rmtree(where, ignore_errors=True)
     else:
-        files = where.files() or [where] * where.is_file()
+        files = where.files()
+        if not files and where.is_file():
+            files = [where]
         for is_mark in (True, False):
             side_by_side(lambda file: file.unlink(missing_ok=True), [f for f in files if (f.name in marks) == is_mark])
 

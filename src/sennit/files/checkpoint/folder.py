@@ -30,7 +30,7 @@ def list_checkpoints(folder: str | os.PathLike[str] | Place) -> list[Place]:
     if (folder / MANIFEST).exists() and (folder / ".metadata").exists():
         return [folder]
     whole = [path for path, is_whole in _entries(folder).items() if is_whole]
-    return sorted(whole, key=_serial, reverse=True)
+    return sorted(whole, key=serial, reverse=True)
 
 
 def _entries(folder: Place) -> dict[Place, bool]:
@@ -42,7 +42,7 @@ def _entries(folder: Place) -> dict[Place, bool]:
     return {file.parent: file.parent in finished for file in files if NAME.fullmatch(file.parent.name)}
 
 
-def _serial(path: Place) -> int:
+def serial(path: Place) -> int:
     return int(path.name.partition("-")[0])
 
 
@@ -55,7 +55,7 @@ def start(folder: Place, step: int) -> Place:
     if list_checkpoints(folder) == [folder]:
         raise StorageError(f"{folder} is a checkpoint. Save to the folder that holds it, or to a new one.")
     entries = _entries(folder)
-    path = folder / f"{max(map(_serial, entries), default=0) + 1:06}-step-{step}"
+    path = folder / f"{max(map(serial, entries), default=0) + 1:06}-step-{step}"
     for unfinished in (draft_of(path), *(entry for entry, is_whole in entries.items() if not is_whole)):
         storage.remove(unfinished)
     draft_of(path).mkdir(parents=True)

@@ -1,7 +1,7 @@
 """What a checkpoint holds, by the names and shapes of the unmodified model, so that it loads in any layout."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +55,8 @@ class Saver:
         self._pending: Future[None] | None = None
         self._writer_world: World | None = None
         self.last_save_seconds = 0.0
+        self.require_lock: Callable[[], None] = lambda: None
+        """Raises if the folder has passed to another writer."""
 
     def save(self, folder: Place, extra: Mapping[str, Any], keep: int | None, background: bool) -> Place:
         self.wait()
@@ -82,9 +84,11 @@ class Saver:
         thread.shutdown(wait=False)
         return path
 
-    def _write(self, *arguments: Any) -> None:
+    def _write(
+        self, path: Place, parts: Mapping[str, Part], state: bytes, format: int, keep: int | None, world: World
+    ) -> None:
         started = time.monotonic()
-        write_checkpoint(*arguments)
+        write_checkpoint(path, parts, state, format, keep, world, self.require_lock)
         self.last_save_seconds = time.monotonic() - started
 
     @property
@@ -101,6 +105,10 @@ class Saver:
     def load(self, folder: Place, with_optimizer: bool) -> dict[str, Any]:
         self.wait()
         path, state = newest_state(folder, self._world)
+        return self.restore(path, state, with_optimizer)
+
+    def restore(self, path: Place, state: dict[str, Any], with_optimizer: bool) -> dict[str, Any]:
+        """From a checkpoint that `newest_state` has checked."""
         members = self._members()
         with self._world.together():
             self._check_fits(path, state, with_optimizer)

@@ -4,7 +4,7 @@ import io
 import logging
 import pickle
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -36,9 +36,19 @@ def encode(state: Mapping[str, Any]) -> bytes:
 
 
 def write_checkpoint(
-    path: Place, parts: Mapping[str, Part], state: bytes, format: int, keep: int | None, world: World
+    path: Place,
+    parts: Mapping[str, Part],
+    state: bytes,
+    format: int,
+    keep: int | None,
+    world: World,
+    require_lock: Callable[[], None],
 ) -> None:
-    """A collective on `world.control`, after `folder.start` has given `path`."""
+    """A collective on `world.control`, after `folder.start` has given `path`.
+
+    An upload is long enough for another run to take the folder over. `require_lock` then raises a `StorageError`, and
+    nothing is committed or removed.
+    """
     draft = folders.draft_of(path)
     try:
         files = write_parts(draft, parts, world.control)
@@ -49,11 +59,13 @@ def write_checkpoint(
         files = world.gather_dicts(files)
         with world.together():
             if world.rank == 0:
+                require_lock()
                 folders.commit(path, files, format)
     except StorageError as error:
         if world.rank == 0:
             # If the store is away, the next save clears this up.
-            with suppress(OSError):
+            with suppress(OSError, StorageError):
+                require_lock()
                 folders.discard(path)
         raise StorageError(f"{error} Earlier checkpoints are untouched.") from None
     if keep:
@@ -62,16 +74,22 @@ def write_checkpoint(
 
 def _keep_newest(just_written: Place, keep: int, world: World) -> None:
     """Only whole checkpoints count, or a damaged one would push out the one that a run has to fall back on."""
-    older = [path for path in _listed(just_written.parent, world) if path != just_written]
+    older = [
+        path for path in _listed(just_written.parent, world) if folders.serial(path) < folders.serial(just_written)
+    ]
     # A store keeps checksums of its own, and reading a checkpoint back would double the traffic of a save.
     only_sizes = storage.is_url(just_written)
-    wanted = keep - 1
-    while 0 < wanted < len(older):
+    kept = 1
+    while kept < keep:
+        if len(older) <= keep - kept:
+            return
         with suppress(StorageError):  # A checkpoint of a newer format does not count either.
-            wanted -= _find_damage(older.pop(0), world, only_sizes) is None
+            if _find_damage(older.pop(0), world, only_sizes) is None:
+                kept += 1
     with world.together():
-        for path in older if world.rank == 0 and not wanted else ():
-            folders.remove(path)
+        if world.rank == 0:
+            for path in older:
+                folders.remove(path)
 
 
 def _listed(folder: Place, world: World) -> list[Place]:

@@ -13,6 +13,7 @@ from sennit.data.mix import prepare
 from sennit.data.summary import marked, rows_of, summary
 from sennit.data.target import Target
 from sennit.data.workers import Team
+from sennit.errors import DataError
 from sennit.train.batches import BatchSource, CorpusBatches, RunParts, TrainingData
 from sennit.train.model import open_trainable_model
 from sennit.train.settings import Job
@@ -62,8 +63,13 @@ class Objective:
     def open_data(self, model: Any, target: Target, world: World, cleanup: ExitStack) -> TrainingData:
         """A collective. `model` has its adapters by now."""
         team = Team(world.rank, world.size, world.control.handle.get_group_store() if world.size > 1 else None)
-        with world.together():
+        with world.together(), team.waiting_for_all():
             self.corpus = prepare(self.settings.data, target, self.data_options, self.settings.seed, team)
+        measured = tuple(part.corpus.fingerprint for part in self.corpus.parts if not part.weight)
+        if len(set(world.gather_objects(measured))) > 1:
+            raise DataError(
+                "The machines have different data to measure the held-out loss on. Give all the same files."
+            )
         return self.corpus
 
     def describe_data(self) -> tuple[str, str]:
