@@ -1,11 +1,12 @@
 """A real S3 server, SeaweedFS, on this machine's loopback. It reports to no one."""
 
 import os
+import random
 import shutil
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -19,13 +20,22 @@ SECRET = "a-secret-of-this-test"
 BUCKET = "s3://bucket"
 
 
+def _free_ports():
+    """Below those that Linux gives to outgoing connections, one of which could take a killed server's port."""
+    ports = range(10_000, 32_768)
+    for port in random.SystemRandom().sample(ports, len(ports)):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        yield port
+
+
 class Store:
     def __init__(self, folder):
         self.folder = folder
         names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-        with ExitStack() as held:
-            servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
-            self.ports = {name: server.getsockname()[1] for name, server in zip(names, servers, strict=True)}
+        self.ports = dict(zip(names, _free_ports(), strict=False))
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.ports['s3.port']}",
             "AWS_ACCESS_KEY_ID": "tester",

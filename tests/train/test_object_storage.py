@@ -153,11 +153,13 @@ def test_a_run_that_loses_its_lease_during_an_upload_leaves_the_new_holders_chec
     assert [file.read_bytes() for file in theirs] == [b"A later run has taken over."] * 2
 
 
-@pytest.mark.parametrize("secret", ["plain-secret", "a/secret/with+slashes"])
-def test_a_url_with_a_password_is_refused_and_not_repeated(inputs, secret, capsys):
-    assert main(command(inputs, f"s3://KEY:{secret}@bucket/run")) == 2
+@pytest.mark.parametrize(
+    "url", ["s3://KEY:secret@bucket/run", "s3://KEY:a/secret/with+slashes@bucket/run", "https://secret@127.0.0.1:9/run"]
+)
+def test_a_url_with_a_password_is_refused_and_not_repeated(inputs, url, capsys):
+    assert main(command(inputs, url)) == 2
     said = capsys.readouterr().err
-    assert "has a password" in said and secret not in said
+    assert "has a password" in said and "secret" not in said
 
 
 def test_a_folder_from_save_to_disk_is_refused_in_a_store(inputs, capsys):

@@ -39,7 +39,10 @@ def place(name: "str | os.PathLike[str] | Place") -> Place:
     if protocol == "file":
         return Path("/", rest)
     # The URL goes into logs and into options.toml. This error does not repeat it. A key may have slashes.
-    if re.match(r"[^/]*:.*@|.*\?.*=", rest):
+    has_secret = re.match(r"[^/]*:.*@|.*\?.*=", rest)
+    # On the web, a lone name before the @ is usually a token. For Azure or SFTP it is a container or a user.
+    has_token = protocol in ("http", "https") and "@" in rest.partition("/")[0]
+    if has_secret or has_token:
         raise OptionError(
             f"The {protocol}:// URL has a password or a query in it. Give the plain URL, and the credentials in the "
             "way of the store's own library, such as its environment variables."
