@@ -296,7 +296,7 @@ def test_exports_of_a_model_with_tied_embeddings_are_the_trained_model(settings,
     engine.export("adapter")
     engine.export("merged", merge=True)
     for loaded in (
-        peft.AutoPeftModelForCausalLM.from_pretrained("adapter"),
+        peft.AutoPeftModelForCausalLM.from_pretrained("./adapter"),  # peft would look a bare name up on the Hub.
         transformers.AutoModelForCausalLM.from_pretrained("merged"),
     ):
         torch.testing.assert_close(loaded.eval()(IDS).logits, engine.predict({"input_ids": IDS}), rtol=1e-3, atol=1e-4)

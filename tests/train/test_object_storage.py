@@ -1,5 +1,6 @@
 """Runs whose model, data, tokens and run folder are all on a real S3 server."""
 
+import errno
 import io
 import os
 import random
@@ -191,6 +192,27 @@ def test_wrong_credentials_are_an_error_that_does_not_show_them(inputs):
     assert status == 1 and "s3://bucket/denied" in said and "another-secret" not in said and "Traceback" not in said
 
 
+def _run_with_a_failing_request(arguments, method, part):
+    """On rank 0 alone, the store fails at that kind of request, for URLs with `part` in them."""
+    request = getattr(remote.Remote, method)
+
+    def failing(file, *args, **keywords):
+        if dist.get_rank() == 0 and part in file.url:
+            raise OSError(errno.EIO, "The store is down", file.url)
+        return request(file, *args, **keywords)
+
+    setattr(remote.Remote, method, failing)
+    with redirect_stderr(io.StringIO()) as said:
+        return main(arguments), said.getvalue()
+
+
+@pytest.mark.parametrize(("method", "part"), [("unlink", "/.scratch/"), ("read_range", "/failing-tokens/")])
+def test_a_failure_of_the_store_that_one_rank_meets_at_the_start_is_named_on_all(inputs, method, part):
+    arguments = command(inputs, f"{BUCKET}/failing-{method}", "--steps", 1, "--cache-dir", f"{BUCKET}/failing-tokens")
+    for status, said in on_ranks(_run_with_a_failing_request, 2, arguments, method, part):
+        assert status == 1 and "The store is down" in said
+
+
 def _die_between_parts(url):
     import s3fs
 
@@ -254,8 +276,10 @@ def test_kills_of_a_rank_or_the_server_lose_no_finished_checkpoint(store, inputs
         out = storage.place(f"{BUCKET}/killed-{kills}-{runs}")
         (notes := tmp_path / str(runs)).mkdir()
         statuses = None
+        # A run is then left to finish. Otherwise most kills would fall on its export, which starts over each time.
+        limit = min(kills, moments.total() + 7)
         while statuses != [0, 0]:
-            killer = chance.choice([0, 0, 1]) if moments.total() < kills else None
+            killer = chance.choice([0, 0, 1]) if moments.total() < limit else None
             victim = store.server.pid if moments.total() % 4 == 1 else None
             plan = killer, victim, chance.randint(1, 3 if killer else 45), chance.uniform(0, 0.01)
             (notes / "kills").write_text("")

@@ -130,10 +130,9 @@ def set_up(job: Job, world: World, cleanup: ExitStack) -> Run | None:
     _on_first(world, lambda: require_room(folder, sizes, settings, start))
     in_background = saves_in_background(settings, folder, sizes, world)
     keywords = job.options.keywords(world.device.type)
-    if world.rank == 0:
-        say(world, describe_run(model, data, objective, start, world, keywords))
-        if note := describe_serving(serving, folder, also_merges):
-            say(world, note)
+    say(world, _on_first(world, lambda: describe_run(model, data, objective, start, world, keywords)))
+    if note := describe_serving(serving, folder, also_merges):
+        say(world, note)
     if data.longest_sequence > data.seq_len:
         keywords["apart_from"] = keywords["apart_from"] or data.seq_len
     if stored and _has_stored_balance(job, stored) and not has_balance_term(stock, job.options):

@@ -45,8 +45,10 @@ def require_shared_folder(folder: RunFolder, world: World) -> None:
                 time.sleep(0.1)
             trial.with_suffix(f".{world.rank}").write_bytes(b"And write here?")
     finally:
-        if world.rank == 0:
-            storage.remove(folder.draft.parent)
+        # All ranks come here, with the same error or with none.
+        with world.together():
+            if world.rank == 0:
+                storage.remove(folder.draft.parent)
 
 
 class Sizes(NamedTuple):
