@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, redirect_stderr
@@ -193,11 +194,12 @@ def test_wrong_credentials_are_an_error_that_does_not_show_them(inputs):
 
 
 def _run_with_a_failing_request(arguments, method, part):
-    """On rank 0 alone, the store fails at that kind of request, for URLs with `part` in them."""
+    """On rank 0 alone, the store fails at that kind of request, if `part` is in its URL or among its callers."""
     request = getattr(remote.Remote, method)
 
     def failing(file, *args, **keywords):
-        if dist.get_rank() == 0 and part in file.url:
+        callers = [frame.name for frame in traceback.extract_stack()]
+        if dist.get_rank() == 0 and (part in file.url or part in callers):
             raise OSError(errno.EIO, "The store is down", file.url)
         return request(file, *args, **keywords)
 
@@ -206,7 +208,7 @@ def _run_with_a_failing_request(arguments, method, part):
         return main(arguments), said.getvalue()
 
 
-@pytest.mark.parametrize(("method", "part"), [("unlink", "/.scratch/"), ("read_range", "/failing-tokens/")])
+@pytest.mark.parametrize(("method", "part"), [("unlink", "/.scratch/"), ("read_range", "describe_run")])
 def test_a_failure_of_the_store_that_one_rank_meets_at_the_start_is_named_on_all(inputs, method, part):
     arguments = command(inputs, f"{BUCKET}/failing-{method}", "--steps", 1, "--cache-dir", f"{BUCKET}/failing-tokens")
     for status, said in on_ranks(_run_with_a_failing_request, 2, arguments, method, part):
