@@ -36,7 +36,12 @@ def train(folder, qat):
 
 
 def reopened_loss(folder):
-    return sennit.parallelize(sennit.open_model(folder), None, precision="bf16").evaluate(batches()[-1]).loss
+    """A new adapter adds only zeros. It gives the linear layers the matmul that they had in training.
+
+    On a processor without bf16 instructions, a plain layer's matmul adds its terms in another order.
+    """
+    model = add_lora(sennit.open_model(folder), 8)
+    return sennit.parallelize(model, None, precision="bf16").evaluate(batches()[-1]).loss
 
 
 @pytest.mark.parametrize("qat", [None, "fp8"])
