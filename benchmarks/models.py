@@ -37,16 +37,23 @@ DENSE = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text",
 MULTIMODAL = [name + "+vision" * (name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) for name in multimodal_moe_families()]
 """With "+vision", a family that also has a class for text alone is built as its multimodal one."""
 COLUMNS = ["ep", "tp-pp", "cp", "shared", "gpu", "files"]
-MAGNIFIES = "the shrunk Gemma-4 magnifies rounding so much that the check is [ill-conditioned](verify.md)"
+MAGNIFIES = "The shrunk Gemma-4 magnifies rounding so much that a check can be [ill-conditioned](verify.md)."
 EXCEPTIONS = {
-    ("gemma4", "gpu"): ("ILL-CONDITIONED", MAGNIFIES),
-    ("gemma4_text", "gpu"): ("ILL-CONDITIONED", MAGNIFIES),
-    ("phimoe", "gpu"): (
+    "gemma4": (["ep", "all", "tp", "pp", "cp", "gpu"], "ILL-CONDITIONED", MAGNIFIES),
+    "gemma4_text": (["ep", "all", "tp", "pp", "cp", "gpu"], "ILL-CONDITIONED", MAGNIFIES),
+    "phimoe": (
+        ["gpu"],
         "DIFFERENT",
-        "its choices of experts cannot be pinned, so one can flip in bf16, and a router's gradient then differs",
+        "Its choices of experts cannot be pinned, so one can flip in bf16, and a router's gradient then differs.",
+    ),
+    "muse_spark": (
+        ["gpu"],
+        "DIFFERENT",
+        "In bf16 its gradient's norm [can miss the bound](verify.md#in-16-bits). Over ten batches, the root mean "
+        "square of that error is 1.7% in Sennit, and 2.3% in the unmodified model.",
     ),
 }
-"""By the family and the column: an outcome that follows the processor's rounding, and why. Any other failure counts."""
+"""By the family: the columns, an outcome that follows the processor's rounding, and why. Any other failure counts."""
 BATCH = ragged_batch(3, 11, 100)
 INTRODUCTION = """# Models
 
@@ -210,9 +217,10 @@ def check_family(config: transformers.PreTrainedConfig, ep: int, columns: list[s
 
 
 def with_exceptions(family: str, results: dict[str, str]) -> dict[str, str]:
-    for (name, column), (outcome, reason) in EXCEPTIONS.items():
-        if name == family and results.get(column, "").startswith(outcome):
-            results[column] = f"not shown: With a GPU's defaults, {reason}."
+    columns, outcome, reason = EXCEPTIONS.get(family, ([], "", ""))
+    for column in columns:
+        if results.get(column, "").startswith(outcome):
+            results[column] = f"not shown: {reason}"
     return results
 
 
@@ -250,7 +258,8 @@ def main() -> int:
         if arguments.out:
             cells = [result[kind].partition(":")[0] for kind in ("ep", "tp", "pp", "cp", "packed", *COLUMNS[3:])]
             rows.append(f"| {' | '.join([family, *cells, whole_under_tp(config), mixers(config)])} |\n")
-            explained = (result[kind] for kind in ("all", "cp", "gpu") if result[kind].startswith(("refused", "not")))
+            outcomes = dict.fromkeys(result[kind] for kind in ("ep", "all", "cp", "gpu"))
+            explained = (text for text in outcomes if text.startswith(("refused", "not")))
             reasons += [f"- {family}: {text.partition(': ')[2]}\n" for text in explained]
     checked = [results[family] for family in moe if family in results]
     labels = {"ep": "under EP", "all": "under EP, TP and PP", "cp": "under CP", "packed": "packed"}
