@@ -365,7 +365,7 @@ class StandIn(TorchDispatchMode):
 
         def varlen_attn(query, key, value, bounds, key_bounds, longest, longest_key, *, scale, window_size, **gqa):
             assert query.is_cuda and bounds.is_cuda and bounds.dtype == torch.int32 and query.itemsize == 2
-            assert gqa in ({}, {"enable_gqa": True}) and (gqa or query.shape == key.shape)
+            assert gqa in ({}, {"enable_gqa": True}) and (gqa or query.shape[1:] == key.shape[1:])
             assert key.shape == value.shape and query.shape[-1] % 8 == 0 and window_size[1] == 0
             with self._setting(is_cpu_check=True):
                 assert (longest, longest_key) == (int(bounds.diff().max()), int(key_bounds.diff().max()))
