@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 import transformers
 from layout_memory import PeakMemory
-from workloads import ENVIRONMENT
+from workloads import ENVIRONMENT, use_one_matmul_library
 
 import sennit
 from sennit.core.launch import run_ranks
@@ -75,6 +75,7 @@ def growth() -> tuple[list[float], list[int]]:
 
 
 def beside_stock() -> list[float]:
+    use_one_matmul_library()
     engine, stock, batch = engine_of(stock_model()), stock_model(), row(8192, 256)
     optimizer, losses = torch.optim.AdamW(stock.parameters(), lr=3e-3, fused=True), []
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 import transformers
 from layout_memory import PeakMemory
-from workloads import ENVIRONMENT
+from workloads import ENVIRONMENT, use_one_matmul_library
 
 import sennit
 from sennit.core.launch import run_ranks
@@ -65,6 +65,7 @@ def with_bitsandbytes() -> Callable[[], object]:
 
 
 def race() -> dict[str, tuple[float, int]]:
+    use_one_matmul_library()
     makers = {"Sennit, dequantized": lambda: ours(None), "Sennit, NF4": lambda: ours("nf4")}
     makers["transformers, bitsandbytes and peft"] = with_bitsandbytes
     __import__("bitsandbytes")
