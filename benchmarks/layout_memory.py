@@ -19,8 +19,13 @@ from sennit.core.launch import run_ranks
 
 MICRO_BATCHES, LENGTH, HIDDEN = 8, 64, 128
 MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
-# MKL would keep its work space, whatever the size of the model.
-ENVIRONMENT = {"MKL_DISABLE_FAST_MM": "1", "CUDA_VISIBLE_DEVICES": ""}
+# MKL would keep its work space, and oneDNN a kernel for each shape, whatever the size of the model.
+ENVIRONMENT = {
+    "MKL_DISABLE_FAST_MM": "1",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0",
+    "LRU_CACHE_CAPACITY": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
 
 
 class Case(NamedTuple):

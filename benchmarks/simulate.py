@@ -92,10 +92,11 @@ def stand_ins(step: PlannedStep, fake: FakeTensorMode) -> dict[str, Any]:
     }
 
 
-def state_bytes(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    """The distinct storages of the weights, their gradients and AdamW's moments."""
+def state_bytes(model: torch.nn.Module, optimizer: torch.optim.Optimizer, stored: set[str]) -> int:
+    """The distinct storages of the weights, their gradients and AdamW's moments, and of the `stored` buffers."""
     masters = [master for group in optimizer.param_groups for master in group["params"]]
-    tensors = [*model.state_dict().values(), *masters, *(master.grad for master in masters if master.grad is not None)]
+    tensors = [*model.parameters(), *masters, *(master.grad for master in masters if master.grad is not None)]
+    tensors += [buffer for name, buffer in model.named_buffers() if name in stored]
     tensors += [value for state in optimizer.state.values() for value in state.values() if value.ndim]
     storages = [(each.to_local() if isinstance(each, DTensor) else each).untyped_storage() for each in tensors]
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
@@ -106,7 +107,8 @@ def simulate(step: PlannedStep, config: Any, rank: int) -> int:
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=step.task.ranks)
     fake, model, seen = FakeTensorMode(allow_non_fake_inputs=True), sennit.open_model(config), []
     optimizer = torch.optim.AdamW(model.parameters())
-    optimizer.register_step_post_hook(lambda *_: seen.append(state_bytes(model, optimizer)))
+    stored = set(model.state_dict())
+    optimizer.register_step_post_hook(lambda *_: seen.append(state_bytes(model, optimizer, stored)))
     with ExitStack() as patches:
         for path, stand_in in stand_ins(step, fake).items():
             patches.enter_context(mock.patch(path, stand_in))
@@ -123,8 +125,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", type=int, default=1, help="the pipeline's stage, whose first rank is simulated")
     arguments = parser.parse_args()
-    # This class's defaults are DeepSeek-V3's config.
-    config, options = transformers.DeepseekV3Config(), Options(precision="bf16")
+    # This class's defaults are DeepSeek-V3's config. Fake tokens have no values, so no prefixes can be found in them.
+    config, options = transformers.DeepseekV3Config(), Options(precision="bf16", share_prefixes=False)
     task = Workload(RANKS, 8, 80 * 2**30, BATCH, LENGTH, "cuda", Speeds.usual("cuda", "bf16"))
     (best,) = best_layouts(Anatomy(sennit.open_model(config), task, options, torch.bfloat16), task, options, 1)
     step, start = best.step, time.perf_counter()

@@ -50,7 +50,10 @@ def bytes_per_parameter(case: Case, replicas: int, is_last: bool) -> float:
 
 def formula(case: Case, dense: int, experts: int, is_last: bool) -> float:
     for_experts = experts / case.ep * bytes_per_parameter(case, RANKS // case.ep, is_last)
-    return dense * bytes_per_parameter(case, RANKS, is_last) + for_experts
+    # On the CPU, ZeRO never all-gathers an untied embedding: each rank owns some of its rows.
+    looked_up = CONFIG.vocab_size * CONFIG.hidden_size if case.zero else 0
+    for_embedding = looked_up / RANKS * bytes_per_parameter(case, 1, is_last)
+    return (dense - looked_up) * bytes_per_parameter(case, RANKS, is_last) + for_embedding + for_experts
 
 
 def live_bytes() -> int:
@@ -78,6 +81,8 @@ def measure(case: Case) -> list[int]:
 
     def backward_and_read(loss: torch.Tensor) -> None:
         backward(loss)
+        # A reduction that is still under way holds a buffer, which is not state.
+        engine._step.parallel.storage._wait_for_reductions()
         readings.append(live_bytes())
 
     with mock.patch.object(torch.Tensor, "backward", backward_and_read):
