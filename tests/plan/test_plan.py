@@ -135,6 +135,16 @@ def test_auto_takes_the_plans_first_choice(tmp_path, capsys):
     assert main(command(inputs, tmp_path / "both", "--auto", "--zero", "3")) == 2
 
 
+@pytest.mark.parametrize(("rope", "follows_length"), [("default", False), ("dynamic", True)])
+def test_rows_run_one_at_a_time_only_if_rope_follows_their_length(rope, follows_length, tmp_path, capsys):
+    parameters = {"rope_type": rope, "rope_theta": 1e4} | ({"factor": 2.0} if follows_length else {})
+    tiny_config("qwen3_moe", rope_parameters=parameters).save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), "--ranks", "1", "--memory", "80GiB", "--batch", "8", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["layouts"][0]["options"]["micro_batch"] == (1 if follows_length else 8)
+    assert bool(plan["runs_apart"]) is follows_length
+
+
 def test_train_warns_when_a_layout_will_not_fit(tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
         assert main(command(write_inputs(tmp_path), tmp_path / "run", "--memory", "0.1MiB")) == 0

@@ -3,7 +3,6 @@
 import json
 import math
 import tomllib
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +11,11 @@ import pytest
 from pruning_cases import load_stock, prune_line, write_data, write_model
 from releases import release_config
 from runs import column
+from sennit import open_model
 from sennit.cli import app, main
 from sennit.data.options import DataOptions
 from sennit.files.quantization.config import format_of
-from sennit.model.building.from_config import build_model, stored_dtype
+from sennit.model.building.from_config import stored_dtype
 from sennit.model.quantizing import format_like
 from sennit.options import Options
 from sennit.plan.anatomy import Anatomy
@@ -46,7 +46,7 @@ def test_it_fits_what_it_names(recipe):
     settings, options = job.settings, Options(**job.options.keywords("cuda"))
     config = release_config(settings.model)
     quant_format, memory = format_of(config.to_dict(), settings.model), parse_bytes(settings.memory)
-    model = with_trainable_weights(build_model(deepcopy(config), False, {}), settings, train_vision=False)
+    model = with_trainable_weights(open_model(config), settings, train_vision=False)
     rows = settings.batch * options.rows_together
     task = Workload(settings.nproc, 8, memory, rows, settings.seq_len, "cuda", Speeds.usual("cuda", "bf16"))
     anatomy = Anatomy(

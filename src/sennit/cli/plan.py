@@ -4,7 +4,6 @@ import json as json_format
 import shlex
 import sys
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -133,9 +132,9 @@ def plan(
     from sennit.core.weights import DTYPES
     from sennit.files.adapters import AdapterFolder
     from sennit.files.mirror import local_name
-    from sennit.files.opening import read_config
+    from sennit.files.opening import open_model, read_config
     from sennit.files.quantization.config import format_of
-    from sennit.model.building.from_config import build_model, stored_dtype, with_overrides
+    from sennit.model.building.from_config import stored_dtype, with_overrides
     from sennit.model.lora import add_lora
     from sennit.model.lora.wrapping import import_peft
     from sennit.model.quantizing import format_like
@@ -167,7 +166,7 @@ def plan(
     is_adapter = bool(AdapterFolder.at(model))
 
     def best(lora_rank: int | None, options: Options, ways: list[Saving], count: int) -> list[Estimate]:
-        skeleton = build_model(deepcopy(config), trust_remote_code, {})
+        skeleton = open_model(config, trust_remote_code=trust_remote_code)
         require_trainable(skeleton, model, task.seq_len)
         for tower in find_towers(skeleton).values():
             tower.requires_grad_(False)  # As in a new run.
@@ -201,7 +200,7 @@ def plan(
     passed_on += [("generations", generations), ("kl", kl)] * (objective == "grpo")
     more_flags = _flags(passed_on) + " --trust-remote-code" * trust_remote_code
     described = describe(estimates, all_tokens, more_flags, generations) | {"samples": objective == "grpo"}
-    described["runs_apart"] = why_apart(build_model(deepcopy(config), trust_remote_code, {}).train())
+    described["runs_apart"] = why_apart(open_model(config, trust_remote_code=trust_remote_code))
     if offload is None and {"optimizer", "weights"} & {*estimates[0].step.options.offload}:
         described["without_offload"] = without_offload()
     print(json_format.dumps(described, indent=2) if json else as_text(described))
